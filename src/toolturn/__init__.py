@@ -1,0 +1,1 @@
+"""The Python runtime for Claude tool use."""

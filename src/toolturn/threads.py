@@ -1,0 +1,71 @@
+"""Worker threads that can be abandoned.
+
+`concurrent.futures` joins its workers at exit and has a fixed number of them, so one stuck tool would hold up both the
+process and later calls. These are daemons, and there is always one more.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 10
+_idle: list[queue.SimpleQueue[Callable[[], Callable[[], None]]]] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def in_thread(function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
+    """Start `function` at once, with the caller's contextvars. Cancelling the future does not stop it."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+    context = contextvars.copy_context()
+
+    def settle(setter: Callable[[Any], None], value: Any) -> None:
+        if not future.done():
+            setter(value)
+
+    def job() -> Callable[[], None]:
+        outcome: tuple[Callable[[Any], None], Any]
+        try:
+            outcome = future.set_result, context.run(function, *args)
+        except StopIteration as error:  # A future refuses to carry this one.
+            outcome = future.set_exception, RuntimeError(repr(error))
+        except BaseException as error:
+            outcome = future.set_exception, error
+
+        def deliver() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(settle, *outcome)
+
+        return deliver
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(inbox,), name="toolturn-worker", daemon=True).start()
+    inbox.put(job)
+    return future
+
+
+def _work(inbox: queue.SimpleQueue[Callable[[], Callable[[], None]]]) -> None:
+    while True:
+        try:
+            deliver = inbox.get(timeout=_IDLE_SECONDS)()
+        except queue.Empty:
+            try:
+                _idle.remove(inbox)
+            except ValueError:  # Taken just now: a job is on its way.
+                continue
+            return
+        _idle.append(inbox)  # Before the caller hears, so that its next job finds this thread.
+        deliver()
+        del deliver

@@ -1,0 +1,1 @@
+"""Tools: definitions out, arguments in, results out."""

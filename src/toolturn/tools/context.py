@@ -1,0 +1,31 @@
+"""What a running tool knows about its call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+Deps = TypeVar("Deps", default=Any)
+
+
+@dataclass(slots=True)
+class Context(Generic[Deps]):
+    """A tool's parameter of this type is filled by the runtime and hidden from the model."""
+
+    deps: Deps = field(repr=False)
+    """What was passed as `deps=`."""
+    call_id: str = ""
+    idempotency_key: str = ""
+    """The same for every attempt at this call, and different for every other call."""
+    tool_name: str = ""
+    """The name that the model called: for a toolset, that of the member."""
+    cancelled: bool = False
+    """Set at a timeout or cancellation. A sync tool cannot be interrupted, so a long one should look at it."""
+    _report: Callable[[Any], None] | None = field(default=None, repr=False)
+    _whole_result: Callable[[str], str | None] = field(default=lambda call_id: None, repr=False)
+
+    def progress(self, value: Any) -> None:
+        """Tell stream listeners how the call is going. Safe from any thread."""
+        if self._report:
+            self._report(value)

@@ -1,0 +1,1 @@
+"""Request in, stream bytes out. Transports never retry: the driver does."""

@@ -1,0 +1,1 @@
+"""The Messages API as data. Nothing here does I/O."""

@@ -1,0 +1,48 @@
+"""JSON in and out. Whatever is encoded here is valid UTF-8, as the API demands."""
+
+import json
+from typing import Any
+
+import msgspec
+
+JSON = dict[str, Any]
+
+decode = msgspec.json.Decoder().decode
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # An SDK object: it is sent as the API gave it.
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=_sdk_only(value))
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; pass dicts, lists, text and numbers")
+
+
+def _sdk_only(value: Any) -> Any:
+    return getattr(value, "__api_exclude__", None)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def encode(value: Any) -> bytes:
+    """Compact JSON. A lone surrogate, which UTF-8 cannot carry, becomes U+FFFD."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return clean(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_shallow)).encode()
+
+
+def _shallow(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        config = value.__struct_config__
+        return ({config.tag_field: config.tag} if config.tag_field else {}) | msgspec.structs.asdict(value)
+    return msgspec.to_builtins(value, enc_hook=_plain)
+
+
+def clean(text: str) -> str:
+    """The text with each lone surrogate replaced by U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain(value: Any) -> Any:
+    """A deep copy made of JSON types only, with SDK objects turned into dicts."""
+    return decode(encode(value))
