@@ -1,0 +1,109 @@
+"""Legal stand-ins for the tool names and property keys that the API refuses.
+
+A stand-in depends only on the name and its schema, so it is the same in every process.
+"""
+
+import re
+from typing import Any
+
+from ..errors import ToolError
+from ..wire.json import JSON
+from .walk import in_place, nodes, rewrite
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+
+
+def tool_name(name: str) -> str:
+    # A tool cannot know its neighbours, so only the digest keeps `a.b` from `a_b`.
+    return name if _NAME.fullmatch(name) else _with_digest(_readable(name, _NAME), name)
+
+
+def _readable(name: str, legal: re.Pattern[str]) -> str:
+    import unicodedata
+
+    letters = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return "_".join(legal.findall(letters))
+
+
+def _with_digest(stem: str, name: str) -> str:
+    import hashlib
+
+    return f"{stem[:55]}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+
+
+class Aliases:
+    """`schema` is the given one with legal property keys; `back` and `forth` rename the keys of a value."""
+
+    def __init__(self, schema: JSON) -> None:
+        self._original = schema
+        self.sent: dict[str, str] = {}
+        names = {name for node in nodes(schema) for name in _keys(node)}
+        illegal = {key for node in nodes(schema) for key in node.get("properties", ()) if not _KEY.fullmatch(key)}
+        for key in sorted(illegal):
+            alias = _readable(key, _KEY)
+            while alias in names or not _KEY.fullmatch(alias):
+                alias = _with_digest(alias, key + alias)
+            names.add(alias)
+            self.sent[key] = alias
+        self.schema: JSON = rewrite(schema, self._rename_schema) if self.sent else schema
+
+    def back(self, value: Any) -> Any:
+        """The value with the original keys."""
+        return self._rename(value, [self._original], {alias: key for key, alias in self.sent.items()})
+
+    def forth(self, value: Any) -> Any:
+        """The value with the keys that the model knows."""
+        return self._rename(value, [self._original], self.sent) if self.sent else value
+
+    def _rename_schema(self, node: JSON) -> JSON:
+        def sent(key: str) -> str:
+            return self.sent.get(key, key)
+
+        before = dict(node)
+        for keyword in ("default", "const"):
+            if keyword in node:
+                node[keyword] = self._rename(node[keyword], [before], self.sent)
+        for keyword in ("properties", "dependentSchemas", "dependentRequired"):
+            if keyword in node:
+                node[keyword] = {sent(key): value for key, value in node[keyword].items()}
+        for key in before.get("properties", {}).keys() & self.sent.keys():
+            inner = node["properties"][sent(key)]
+            if isinstance(inner, dict) and "description" not in inner and not key.isascii():
+                inner["description"] = key  # The stand-in may have lost all that the name said.
+        if "dependentRequired" in node:
+            node["dependentRequired"] = {key: [*map(sent, keys)] for key, keys in node["dependentRequired"].items()}
+        if "required" in node:
+            node["required"] = [*map(sent, node["required"])]
+        return node
+
+    def _rename(self, value: Any, schemas: list[Any], names: dict[str, str]) -> Any:
+        """Renames only where a schema names the key: the keys of a free-form map are data."""
+        if not isinstance(value, dict | list) or not (found := list(in_place(self._original, schemas))):
+            return value
+        if isinstance(value, list):
+            return [self._rename(item, [_item(n, i) for n in found], names) for i, item in enumerate(value)]
+        declared = {key for node in found for key in _keys(node)}
+        out = {}
+        for key, item in value.items():
+            new = names[key] if key in names and not declared.isdisjoint((key, names[key])) else key
+            if new in out:
+                raise ToolError(f"Invalid input: {self.sent.get(new, new)} was given twice, under two spellings.")
+            original = key if names is self.sent else new
+            out[new] = self._rename(item, [s for node in found for s in _member(node, original)], names)
+        return out
+
+
+def _keys(node: JSON) -> list[str]:
+    return [*node.get("properties", ()), *node.get("required", ())]
+
+
+def _item(node: JSON, index: int) -> Any:
+    first = node.get("prefixItems", ())
+    return first[index] if index < len(first) else node.get("items", node.get("contains"))
+
+
+def _member(node: JSON, key: str) -> list[Any]:
+    if key in node.get("properties", ()):
+        return [node["properties"][key]]
+    return [node.get("additionalProperties"), *node.get("patternProperties", {}).values()]

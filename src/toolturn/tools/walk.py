@@ -1,0 +1,78 @@
+"""Where a JSON Schema holds other schemas.
+
+Every rewrite goes through here, so none can take a property, a default or an example for a keyword.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from ..wire.json import JSON
+
+COMBINATORS = ("allOf", "anyOf", "oneOf")
+BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+DIRECT = {
+    *COMBINATORS,
+    *("not", "if", "then", "else", "propertyNames", "additionalProperties", "unevaluatedProperties"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"),
+}
+DEFS = "#/$defs/"
+
+
+def map_children(schema: JSON, change: Callable[[JSON], Any]) -> JSON:
+    """A shallow copy with `change` applied to each schema directly inside. Boolean schemas stay."""
+    out = dict(schema)
+    for key, value in schema.items():
+        if key in DIRECT:
+            if isinstance(value, dict):
+                out[key] = change(value)
+            elif isinstance(value, list):
+                out[key] = [change(item) if isinstance(item, dict) else item for item in value]
+        elif key in BY_NAME and isinstance(value, dict):
+            out[key] = {name: change(item) if isinstance(item, dict) else item for name, item in value.items()}
+    return out
+
+
+def rewrite(schema: JSON, change: Callable[[JSON], Any]) -> Any:
+    """Applies `change` to a copy of every schema in the tree, innermost first."""
+    return change(map_children(schema, lambda child: rewrite(child, change)))
+
+
+def nodes(schema: JSON) -> list[JSON]:
+    """Every schema in the tree, outermost first."""
+    found = [schema]
+    for node in found:
+        map_children(node, found.append)
+    return found
+
+
+def resolve(root: Any, ref: str) -> Any:
+    """What a reference such as `#/$defs/Order` points at. Raises `LookupError` if nothing."""
+    for step in unquote(ref).split("/")[1:]:
+        if isinstance(root, list) and step.isdigit():
+            root = root[int(step)]
+        elif isinstance(root, dict):
+            root = root[step.replace("~1", "/").replace("~0", "~")]
+        else:
+            raise KeyError(step)
+    return root
+
+
+def in_place(root: JSON, schemas: list[Any]) -> Iterator[JSON]:
+    """These schemas and all that they may apply to the same value."""
+    queue, seen = list(schemas), set()
+    for node in queue:
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            queue += [member for key in COMBINATORS for member in node.get(key, ())]
+            queue += [node[key] for key in ("if", "then", "else", "not") if key in node]
+            queue += node.get("dependentSchemas", {}).values()
+            if "$ref" in node:
+                queue.append(resolve(root, node["$ref"]))
+
+
+def types_of(schema: JSON) -> list[str]:
+    """The names under `type`, which is one name or a list."""
+    names = schema.get("type", [])
+    return [names] if isinstance(names, str) else list(names)
