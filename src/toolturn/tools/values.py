@@ -1,0 +1,270 @@
+"""Any Python value as JSON text. Nothing here raises: what cannot be shown becomes a note in its own place.
+
+Private data stays private: a field kept out of a `repr` is left out, an exception shows its type, and an object that
+does not describe itself shows its class, never its attributes.
+"""
+
+import base64
+import dataclasses
+import io
+import math
+import re
+import sys
+from collections import UserString
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from datetime import date, time
+from enum import Enum
+from itertools import count, islice
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+from toolturn.errors import ToolError
+from toolturn.wire.json import JSON, encode
+
+MAX_DEPTH = 100
+MAX_DRAWN = 100_000  # Items taken from iterators, which may never end.
+MAX_REPEATED = 1_000_000  # Values shown again because they are shared: a small graph can unfold into a vast tree.
+MAX_BINARY = 1024  # A digest or an id is worth its base64; a file is not.
+
+_AS_IS = frozenset({str, bool, type(None)})
+_HUGE = 10**600  # Python can be set to refuse the decimal form of any int beyond 640 digits.
+_HEAVY = 200
+_EXPORTS = ("_asdict", "to_csv", "to_dicts", "to_pylist", "tolist")  # The `str` of a table or array drops rows.
+
+
+class Renderer:
+    """Renders one result. `attach` takes content that is not data, and gives the text that stands in for it."""
+
+    __slots__ = ("attach", "drawn", "heavy", "path", "repeated", "size")
+
+    def __init__(self, attach: Callable[[Any], str | None]) -> None:
+        self.attach = attach
+        self.path: set[int] = set()
+        self.heavy: dict[tuple[int, int], tuple[Any, int, Any]] = {}
+        self.size = self.drawn = self.repeated = 0
+
+    def text(self, value: Any) -> str:
+        data = self.data(value)
+        return data if type(data) is str else encode(data).decode()
+
+    def data(self, value: Any) -> Any:
+        """The value in JSON types."""
+        kind = type(value)
+        if kind is int:
+            return value if -_HUGE < value < _HUGE else _huge(value)
+        if kind is float:
+            return value if math.isfinite(value) else str(value).replace("nan", "NaN").replace("inf", "Infinity")
+        if kind is str or kind is bool or value is None:
+            return value
+        path, key, before = self.path, id(value), self.size
+        if key in path:
+            return "[circular reference]"
+        if len(path) >= MAX_DEPTH:
+            return f"[nested deeper than {MAX_DEPTH} levels]"
+        if self.heavy and (known := self.heavy.get((key, len(path)))):
+            return self._again(*known[:2])
+        path.add(key)
+        try:
+            data = self._dict(value) if kind is dict else self._list(value) if kind is list else self._other(value)
+        except Exception as error:
+            data = f"[{kind.__name__} could not be shown: {type(error).__name__}]"
+        path.remove(key)
+        if self.size - before > _HEAVY:
+            self.heavy[key, len(path)] = data, self.size - before, value  # Holding the value keeps its id taken.
+        return data
+
+    def draw(self, iterator: Iterator[Any]) -> list[Any]:
+        """The iterator's items, and a note if they are not all of them."""
+        items: list[Any] = []
+        try:
+            items.extend(islice(iterator, max(MAX_DRAWN - self.drawn, 0) + 1))
+        except Exception as error:
+            items.append(f"[incomplete: stopped by {self.text(error)}]")
+        self.drawn += len(items)
+        if items and self.drawn > MAX_DRAWN:
+            items[-1] = f"[incomplete: only {MAX_DRAWN:,} items are taken from iterators]"
+        return items
+
+    def _again(self, data: Any, size: int) -> Any:
+        if self.repeated + size > MAX_REPEATED:
+            return "[repeats a value shown above]"
+        self.repeated += size
+        self.size += size
+        return data
+
+    def _list(self, value: Iterable[Any]) -> list[Any]:
+        items = [item if type(item) in _AS_IS else self.data(item) for item in value]
+        self.size += len(items)
+        return items
+
+    def _dict(self, value: Any) -> JSON:
+        fields: JSON = {}
+        for key, item in value.items():
+            if type(key) is not str:
+                key = self._key(key, value, fields)
+            fields[key] = item if type(item) in _AS_IS else self.data(item)
+        self.size += len(fields)
+        return fields
+
+    def _key(self, key: Any, source: Any, fields: JSON) -> str:
+        name = self.text(key)
+        # 1 and "1" are different keys, and both must be shown.
+        if name in fields or (not isinstance(key, str) and name in source):
+            return next(free for n in count(len(fields) + 1) if (free := f"{name} ({n})") not in fields)
+        return name
+
+    def _other(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is tuple:
+            return self._list(value)
+        if isinstance(value, date | time):
+            return value.isoformat()
+        if isinstance(value, Enum):
+            return self.data(value.value)
+        if (label := self.attach(value)) is not None:
+            return label
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, int | float):
+            return self.data(int(value) if isinstance(value, int) else float(value))
+        if (raw := as_bytes(value)) is not None:
+            return _binary(raw)
+        if isinstance(value, BaseException):
+            return str(value) if isinstance(value, ToolError) else kind.__name__
+        if _is_model(value):
+            return self._model(value)
+        if (fields := _fields(value)) is not None:
+            return self._dict({name: getattr(value, name, None) for name in fields})
+        for export in _EXPORTS:
+            if hasattr(kind, export):
+                return self.data(getattr(value, export)())
+        return self._collection(value)
+
+    def _collection(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return self._dict(value)
+        if isinstance(value, Set) and not hasattr(value, "mapping"):  # A dict's views have an order of their own.
+            return _sorted(self._list(value))
+        if isinstance(value, Collection) and hasattr(value, "keys"):  # A database row.
+            return self._dict(dict(value))  # type: ignore[call-overload]
+        if isinstance(value, range) or is_lazy(value):
+            return self._list(self.draw(iter(value)))
+        if isinstance(value, Collection) and not isinstance(value, UserString):
+            return self._list(value)
+        if isinstance(value, io.StringIO):
+            return value.getvalue()
+        kind: Any = type(value)
+        if kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
+            return f"<{kind.__name__} object>"
+        text = str(value)
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", text) if text.startswith("<") else text
+
+    def _model(self, model: Any) -> Any:
+        """A pydantic model as its own serializers write it; if they fail, a field at a time."""
+        try:
+            return self.data(_mend(model, self._dump(model)))
+        except Exception:
+            decorators = type(model).__pydantic_decorators__
+            if decorators.model_serializers:
+                raise
+        if getattr(model, "__pydantic_root_model__", False):
+            return self.data(model.root)
+        custom = {name for serializer in decorators.field_serializers.values() for name in serializer.info.fields}
+        fields: JSON = {}
+        for name, info in _model_fields(model).items():
+            if getattr(info, "repr", True) and not getattr(info, "exclude", False):
+                try:
+                    fields |= _mend(model, self._dump(model, {name}))
+                except Exception as error:
+                    # A serializer may be there to mask the value, so its failure must not reveal it.
+                    masked = custom & {name, "*"} or "Serializer" in repr(info) or getattr(info, "exclude_if", None)
+                    note = f"[could not be shown: {type(error).__name__}]"
+                    fields[name] = note if masked else vars(model).get(name, (model.model_extra or {}).get(name, note))
+        return self._dict(fields)
+
+    def _dump(self, model: Any, include: set[str] | None = None) -> Any:
+        return model.model_dump(mode="json", include=include, warnings=False, fallback=self.data)
+
+
+def as_bytes(value: Any) -> bytes | None:
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is an iterator to draw from. An open file is not: reading it may block for ever."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def _is_model(value: Any) -> bool:
+    return "pydantic.main" in sys.modules and isinstance(value, sys.modules["pydantic.main"].BaseModel)
+
+
+def _model_fields(model: Any) -> JSON:
+    kind = type(model)
+    return {**kind.__pydantic_fields__, **dict.fromkeys(model.model_extra or ()), **kind.__pydantic_computed_fields__}
+
+
+def _fields(value: Any) -> list[str] | None:
+    """The public fields of a record, or None for anything else."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        extras = getattr(kind, "__pydantic_fields__", {})
+        excluded = {name for name, info in extras.items() if info.exclude or not info.repr}
+        return [field.name for field in dataclasses.fields(kind) if field.repr and field.name not in excluded]
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__ if field.repr is True]
+    if isinstance(value, msgspec.Struct):
+        return list(value.__struct_fields__)
+    return list(vars(value)) if isinstance(value, SimpleNamespace) else None
+
+
+def _mend(value: Any, dumped: Any) -> Any:
+    """Pydantic's dump of a value, less the fields kept out of a `repr`, with sets in order and NaN kept."""
+    if type(dumped) is list:
+        if isinstance(value, Collection) and len(value) == len(dumped):
+            dumped = [_mend(*pair) for pair in zip(value, dumped, strict=True)]
+            return _sorted(dumped) if isinstance(value, Set) else dumped
+    elif type(dumped) is not dict:
+        return value if dumped is None and type(value) is float and not math.isfinite(value) else dumped
+    elif isinstance(value, Mapping) and len(value) == len(dumped):
+        return {key: _mend(item, dumped[key]) for key, item in zip(dumped, value.values(), strict=True)}
+    if _is_model(value) and value.__pydantic_root_model__:
+        return _mend(value.root, dumped)
+    if type(dumped) is dict and (_is_model(value) or dataclasses.is_dataclass(value)):
+        infos = _model_fields(value) if _is_model(value) else value.__dataclass_fields__
+        held = getattr(value, "__dict__", None)
+        for name, info in infos.items():
+            key = name if name in dumped else getattr(info, "serialization_alias", None)
+            if key in dumped and not getattr(info, "repr", True):
+                del dumped[key]
+            elif key in dumped and type(dumped[key]) not in (str, int):
+                dumped[key] = _mend(held[name] if held and name in held else getattr(value, name, None), dumped[key])
+    return dumped
+
+
+def _sorted(items: list[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=encode)
+
+
+def _huge(number: int) -> str:
+    try:
+        return str(number) if number.bit_length() < 14_000 else hex(number)
+    except ValueError:
+        return hex(number)
+
+
+def _binary(data: bytes) -> str:
+    try:
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        pass
+    shown = f", base64: {base64.b64encode(data).decode()}" if len(data) <= MAX_BINARY else ""
+    return f"[{len(data):,} bytes of binary data{shown}]"
