@@ -1,0 +1,1 @@
+"""Facts on disk, in SQLite or PostgreSQL."""
