@@ -5,16 +5,17 @@ four for good.
 """
 
 import base64
+import logging
 import os
 import sys
 from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from toolturn.tools.formats import PDF, Refused, sniff
-from toolturn.tools.media import Media, wants_citations
-from toolturn.tools.values import Renderer, as_bytes
-from toolturn.wire.json import JSON, clean, plain
+from ..wire.json import JSON, clean, plain
+from .formats import PDF, Refused, sniff
+from .media import Media, wants_citations
+from .values import Explicit, Renderer, as_bytes
 
 MAX_FILE_BYTES = 200_000_000
 MAX_LABELS = {"title": 500, "source": 2000, "context": 10_000}
@@ -23,14 +24,14 @@ _KINDS = ("text", "image", "document", "search_result", "tool_reference", "brows
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class Image(Explicit):
     """An image for the model to see: its bytes, or the path of its file."""
 
     data: bytes | os.PathLike[str] | str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class Document(Explicit):
     """A PDF or a text for the model to read: its bytes, the `Path` of its file, or the text itself."""
 
     data: bytes | os.PathLike[str] | str = field(repr=False)
@@ -41,7 +42,7 @@ class Document:
 
 
 @dataclass(frozen=True, slots=True)
-class SearchResult:
+class SearchResult(Explicit):
     """One hit of a search. `text` may be several passages, which are cited one by one."""
 
     source: str
@@ -52,7 +53,7 @@ class SearchResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Blocks:
+class Blocks(Explicit):
     """Content blocks in the API's own form."""
 
     blocks: Sequence[Any]
@@ -61,7 +62,7 @@ class Blocks:
 def is_explicit(value: Any) -> bool:
     """Whether the value is content rather than data."""
     kind = type(value)
-    if issubclass(kind, Image | Document | SearchResult | Blocks):
+    if issubclass(kind, Explicit):
         return True
     if (data := as_bytes(value)) is not None:
         return sniff(data) is not None
@@ -75,7 +76,7 @@ def text_block(text: str) -> JSON:
 
 
 def as_text(value: Any) -> str:
-    return clean(value if type(value) is str else Renderer(lambda _: None).text(value))
+    return clean(value if type(value) is str else Renderer().text(value))
 
 
 @dataclass(slots=True)
@@ -95,7 +96,9 @@ class Builder:
             reason = f"its file could not be read ({type(error).__name__})"
         except Exception:
             reason = "it is malformed"
-        return [text_block(f"[{_noun(value)} left out: {reason}]")]
+        note = f"[{_noun(value)} left out: {reason}]"
+        logging.getLogger("toolturn").warning("In a tool's result: %r", note)
+        return [text_block(note)]
 
     def _build(self, value: Any) -> list[JSON]:
         if isinstance(value, dict):

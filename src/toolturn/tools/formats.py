@@ -3,6 +3,7 @@
 import re
 import struct
 import zlib
+from collections.abc import Iterator
 
 PDF = "application/pdf"
 MAX_PIXELS = 89_000_000  # Just under what Pillow takes for a decompression bomb.
@@ -122,17 +123,23 @@ def pdf_pages(data: bytes) -> int:
         raise Refused(DAMAGED)
     if re.search(rb"/Encrypt\s*(?:\d+\s+\d+\s+R|<<)", data):
         raise Refused("it is encrypted")
-    pages, room = len(_PAGE.findall(data)), _MAX_INFLATED
-    for stream in _OBJECT_STREAM.finditer(data):  # Since PDF 1.5, pages may be described inside compressed streams.
-        end = data.find(b"endstream", stream.end())
-        try:
-            objects = zlib.decompressobj().decompress(memoryview(data)[stream.end() : end], room)
-        except zlib.error:
-            continue
-        pages += len(_PAGE.findall(objects))
-        room -= len(objects)
-        if room <= 0 or end < 0:
-            raise Refused(DAMAGED)
+    pages = sum(len(_PAGE.findall(part)) for part in (data, *_object_streams(data)))
     if not pages:
         raise Refused("it is corrupt or has no pages")
     return pages
+
+
+def _object_streams(data: bytes) -> Iterator[bytes]:
+    """Since PDF 1.5, pages may be described inside compressed streams."""
+    end, room = 0, _MAX_INFLATED
+    while stream := _OBJECT_STREAM.search(data, end):
+        start = stream.end()
+        header = data[max(start - 600, end) : start].rpartition(b" obj")[2]
+        try:
+            end = data.index(b"endstream", start)
+            objects = zlib.decompressobj().decompress(data[start:end], room) if b"/Flate" in header else b""
+        except (zlib.error, ValueError):
+            raise Refused(DAMAGED) from None
+        if (room := room - len(objects)) <= 0:
+            raise Refused(f"its structure inflates to more than {_MAX_INFLATED:,} bytes")
+        yield objects

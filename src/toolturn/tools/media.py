@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from toolturn.tools.formats import DAMAGED, PDF, Refused, check_size, image_size, pdf_pages, sniff
-from toolturn.wire.json import JSON
-from toolturn.wire.models import traits
+from ..wire.json import JSON
+from ..wire.models import traits
+from .formats import DAMAGED, PDF, Refused, check_size, image_size, pdf_pages, sniff
 
 MAX_BYTES = 15_000_000  # In base64. Bedrock takes 20 MB a request; the rest is for a context window full of text.
 MAX_IMAGE_BYTES = 5_000_000  # In base64.

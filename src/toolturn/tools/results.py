@@ -5,13 +5,12 @@ empty: it is legal for an error too, and a model that is told nothing tends to g
 """
 
 from collections.abc import Container
-from itertools import groupby
 from typing import Any, NamedTuple
 
-from toolturn.tools.blocks import Blocks, Builder, Document, Image, SearchResult, is_explicit, text_block
-from toolturn.tools.media import Media
-from toolturn.tools.values import Renderer, is_lazy
-from toolturn.wire.json import JSON, clean, encode
+from ..wire.json import JSON, clean, encode
+from .blocks import Blocks, Builder, Document, Image, SearchResult, is_explicit, text_block
+from .media import Media
+from .values import Renderer
 
 __all__ = ["Blocks", "Content", "Document", "Image", "SearchResult", "to_content"]
 
@@ -36,8 +35,8 @@ def to_content(
 ) -> Content:
     """The content for a value, with at most `chars` characters of text.
 
-    `readable` says that the model has `read_result`; `tools` holds the names that a `tool_reference` may give; `browser`
-    says that the call was to the browser toolset, whose results alone may carry a `browser_state`.
+    `readable` says that the model has `read_result`. `tools` holds the names that a `tool_reference` may give.
+    `browser` says that the call was to the browser toolset, whose results alone may carry a `browser_state`.
     """
     if type(value) is not str:
         try:
@@ -58,32 +57,16 @@ def to_content(
 def _render(value: Any, media: Media, tools: Container[str] | None, browser: bool) -> str | list[JSON]:
     if value is None:
         return "[no value returned]"
-    found: list[Any] = []
-
-    def attach(item: Any) -> str | None:
-        if not is_explicit(item):
-            return None
-        found.append(item)
-        return f"[attachment {len(found)}]"
-
-    renderer = Renderer(attach)
-    if type(value) is not dict and type(value) is not list and is_lazy(value):
-        value = renderer.draw(value)
-    text = renderer.text(value)
-    if not found:
-        return text
-    # Content in a list keeps its place. Content deeper in data follows that data, which refers to it by number.
-    items = list(value) if type(value) in (list, tuple) else [value]
+    renderer = Renderer(is_explicit)
+    data = renderer.result(value)
+    if not renderer.placed and not renderer.attached:
+        return data if type(data) is str else encode(data).decode()
     builder = Builder(media, tools, browser)
-    found.clear()
-    renderer = Renderer(attach)
     blocks: list[JSON] = []
-    for explicit, group in groupby(items, is_explicit):
-        for item in group:
-            before = len(found)
-            blocks += builder.build(item if explicit else renderer.text(item))
-            for number, attached in enumerate(found[before:], before + 1):
-                blocks += [text_block(f"[attachment {number}]"), *builder.build(attached)]
+    for item in data if renderer.placed and type(data) is list else [data]:
+        blocks += builder.build(encode(item).decode() if type(item) in (dict, list) else item)
+    for label, item in renderer.attached.values():
+        blocks += [text_block(label), *builder.build(item)]
     if len({block["type"] for block in blocks}) > 1:
         blocks = [_among_others(block) for block in blocks]
     return blocks or "[no content]"

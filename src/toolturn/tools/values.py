@@ -11,17 +11,19 @@ import math
 import re
 import sys
 from collections import UserString
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
+from contextlib import suppress
 from datetime import date, time
 from enum import Enum
+from functools import lru_cache
 from itertools import count, islice
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from toolturn.errors import ToolError
-from toolturn.wire.json import JSON, encode
+from ..errors import ToolError
+from ..wire.json import JSON, encode
 
 MAX_DEPTH = 100
 MAX_DRAWN = 100_000  # Items taken from iterators, which may never end.
@@ -34,16 +36,32 @@ _HEAVY = 200
 _EXPORTS = ("_asdict", "to_csv", "to_dicts", "to_pylist", "tolist")  # The `str` of a table or array drops rows.
 
 
+class Explicit:
+    """The base of the wrappers that mark a value as content rather than data."""
+
+    __slots__ = ()
+
+
 class Renderer:
-    """Renders one result. `attach` takes content that is not data, and gives the text that stands in for it."""
+    """Renders one result, and sets aside what `is_content` picks out."""
 
-    __slots__ = ("attach", "drawn", "heavy", "path", "repeated", "size")
+    drawn = repeated = place = 0
+    placed = False
+    """Whether the result is content, or a list with content among its items. Such content is left as it was."""
 
-    def __init__(self, attach: Callable[[Any], str | None]) -> None:
-        self.attach = attach
+    def __init__(self, is_content: Callable[[Any], bool] = lambda value: False) -> None:
+        self.is_content = is_content
+        self.attached: dict[int, tuple[str, Any]] = {}
+        """Content found deeper in the data, with the label that stands in its place."""
         self.path: set[int] = set()
         self.heavy: dict[tuple[int, int], tuple[Any, int, Any]] = {}
-        self.size = self.drawn = self.repeated = 0
+        self.size = 0
+
+    def result(self, value: Any) -> Any:
+        if type(value) is not dict:
+            value = self.draw(value) if _is_lazy(value) else value
+            self.place = 2 if type(value) in (list, tuple) else 1
+        return self.data(value)
 
     def text(self, value: Any) -> str:
         data = self.data(value)
@@ -68,7 +86,9 @@ class Renderer:
         path.add(key)
         try:
             data = self._dict(value) if kind is dict else self._list(value) if kind is list else self._other(value)
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             data = f"[{kind.__name__} could not be shown: {type(error).__name__}]"
         path.remove(key)
         if self.size - before > _HEAVY:
@@ -80,7 +100,7 @@ class Renderer:
         items: list[Any] = []
         try:
             items.extend(islice(iterator, max(MAX_DRAWN - self.drawn, 0) + 1))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             items.append(f"[incomplete: stopped by {self.text(error)}]")
         self.drawn += len(items)
         if items and self.drawn > MAX_DRAWN:
@@ -116,15 +136,15 @@ class Renderer:
         return name
 
     def _other(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is tuple:
             return self._list(value)
         if isinstance(value, date | time):
             return value.isoformat()
         if isinstance(value, Enum):
             return self.data(value.value)
-        if (label := self.attach(value)) is not None:
-            return label
+        if self.is_content(value):
+            return self._content(value)
         if isinstance(value, str):
             return str.__str__(value)
         if isinstance(value, int | float):
@@ -135,31 +155,31 @@ class Renderer:
             return str(value) if isinstance(value, ToolError) else kind.__name__
         if _is_model(value):
             return self._model(value)
-        if (fields := _fields(value)) is not None:
+        if (fields := _fields(kind)) is not None:
             return self._dict({name: getattr(value, name, None) for name in fields})
         for export in _EXPORTS:
             if hasattr(kind, export):
                 return self.data(getattr(value, export)())
         return self._collection(value)
 
+    def _content(self, value: Any) -> Any:
+        if len(self.path) == self.place:
+            self.placed = True
+            return value
+        return self.attached.setdefault(id(value), (f"[attachment {len(self.attached) + 1}]", value))[0]
+
     def _collection(self, value: Any) -> Any:
+        if isinstance(value, SimpleNamespace):
+            return self._dict(vars(value))
         if isinstance(value, Mapping):
             return self._dict(value)
         if isinstance(value, Set) and not hasattr(value, "mapping"):  # A dict's views have an order of their own.
             return _sorted(self._list(value))
-        if isinstance(value, Collection) and hasattr(value, "keys"):  # A database row.
-            return self._dict(dict(value))  # type: ignore[call-overload]
-        if isinstance(value, range) or is_lazy(value):
+        if isinstance(value, range) or _is_lazy(value):
             return self._list(self.draw(iter(value)))
-        if isinstance(value, Collection) and not isinstance(value, UserString):
-            return self._list(value)
-        if isinstance(value, io.StringIO):
-            return value.getvalue()
-        kind: Any = type(value)
-        if kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
-            return f"<{kind.__name__} object>"
-        text = str(value)
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", text) if text.startswith("<") else text
+        if isinstance(value, Sized) and isinstance(value, Iterable) and not isinstance(value, UserString):
+            return self._dict(dict(value)) if hasattr(value, "keys") else self._list(value)  # Database rows have keys.
+        return value.getvalue() if isinstance(value, io.StringIO) else _describe(value)
 
     def _model(self, model: Any) -> Any:
         """A pydantic model as its own serializers write it; if they fail, a field at a time."""
@@ -194,9 +214,9 @@ def as_bytes(value: Any) -> bytes | None:
     return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
 
 
-def is_lazy(value: Any) -> bool:
+def _is_lazy(value: Any) -> bool:
     """Whether it is an iterator to draw from. An open file is not: reading it may block for ever."""
-    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+    return hasattr(type(value), "__next__") and not issubclass(type(value), io.IOBase)
 
 
 def _is_model(value: Any) -> bool:
@@ -208,30 +228,45 @@ def _model_fields(model: Any) -> JSON:
     return {**kind.__pydantic_fields__, **dict.fromkeys(model.model_extra or ()), **kind.__pydantic_computed_fields__}
 
 
-def _fields(value: Any) -> list[str] | None:
-    """The public fields of a record, or None for anything else."""
-    kind = type(value)
+@lru_cache(maxsize=256)
+def _fields(kind: Any) -> list[str] | None:
+    """The public fields of a record class, or None for any other."""
     if dataclasses.is_dataclass(kind):
         extras = getattr(kind, "__pydantic_fields__", {})
         excluded = {name for name, info in extras.items() if info.exclude or not info.repr}
         return [field.name for field in dataclasses.fields(kind) if field.repr and field.name not in excluded]
     if hasattr(kind, "__attrs_attrs__"):
         return [field.name for field in kind.__attrs_attrs__ if field.repr is True]
-    if isinstance(value, msgspec.Struct):
-        return list(value.__struct_fields__)
-    return list(vars(value)) if isinstance(value, SimpleNamespace) else None
+    return list(kind.__struct_fields__) if issubclass(kind, msgspec.Struct) else None
+
+
+def _describe(value: Any) -> str:
+    kind: Any = type(value)
+    if kind.__repr__ is object.__repr__:
+        if kind.__str__ is object.__str__:
+            return f"<{kind.__name__} object>"
+    elif kind.__str__ is not object.__str__:
+        with suppress(Exception):  # Some secrets and URLs mask a password in their `repr` only.
+            if "***" in (masked := repr(value)) or "[secure]" in masked:
+                return masked
+    text = str.__str__(str(value))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text) if text.startswith("<") else text
 
 
 def _mend(value: Any, dumped: Any) -> Any:
     """Pydantic's dump of a value, less the fields kept out of a `repr`, with sets in order and NaN kept."""
     if type(dumped) is list:
-        if isinstance(value, Collection) and len(value) == len(dumped):
+        if isinstance(value, Sized) and isinstance(value, Iterable) and len(value) == len(dumped):
             dumped = [_mend(*pair) for pair in zip(value, dumped, strict=True)]
             return _sorted(dumped) if isinstance(value, Set) else dumped
     elif type(dumped) is not dict:
         return value if dumped is None and type(value) is float and not math.isfinite(value) else dumped
-    elif isinstance(value, Mapping) and len(value) == len(dumped):
-        return {key: _mend(item, dumped[key]) for key, item in zip(dumped, value.values(), strict=True)}
+    elif isinstance(value, Explicit):
+        return value
+    elif isinstance(value, Mapping):
+        # The keys may have been turned into text, or some dropped, as a TypedDict drops extra ones.
+        items = value.values() if len(value) == len(dumped) else [value.get(key) for key in dumped]
+        return {key: _mend(item, dumped[key]) for key, item in zip(dumped, items, strict=True)}
     if _is_model(value) and value.__pydantic_root_model__:
         return _mend(value.root, dumped)
     if type(dumped) is dict and (_is_model(value) or dataclasses.is_dataclass(value)):
