@@ -1,0 +1,31 @@
+"""A request as the model reads it: one row of blocks, in which two spellings of the same content are equal."""
+
+from collections.abc import Iterator
+
+from ..wire.json import JSON
+
+
+def blocks(content: str | list[JSON] | None) -> list[JSON]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def conversation(body: JSON) -> Iterator[tuple[str, str, JSON]]:
+    """The path, role and block of all that follows the tools: the system prompt, then the messages."""
+    for block in blocks(body.get("system")):
+        yield "system", "", block
+    for i, message in enumerate(body["messages"]):
+        for j, block in enumerate(blocks(message["content"])):
+            yield f"messages.{i}.content.{j}", message["role"], block
+
+
+def loaded_tools(body: JSON) -> list[JSON]:
+    """Deferred tools stay out of the prompt."""
+    return [tool for tool in body.get("tools") or () if not tool.get("defer_loading")]
+
+
+def bare(block: JSON) -> JSON:
+    """The block without what the model does not see: cache markers and fields that are null."""
+    seen = {name: value for name, value in block.items() if value is not None and name != "cache_control"}
+    if block.get("type") == "tool_result":
+        seen["content"] = [bare(part) for part in blocks(block.get("content"))]
+    return seen
