@@ -10,7 +10,7 @@ from typing import Self
 
 from aiohttp import web
 
-from ..wire.json import JSON, decode
+from ..wire.json import JSON
 from . import responses
 from .model import Model, Prompt, Refused
 from .platforms import Platform, Request, platform_at
@@ -109,16 +109,13 @@ class FakeAPI:
         return responses.of_reply(step, message, platform, stream=stream, request_id=request_id)
 
     async def _receive(self, http: web.BaseRequest, platform: Platform) -> Request:
+        headers = {name.lower(): ",".join(http.headers.getall(name)) for name in http.headers}
         try:
-            body = decode(await http.clone(client_max_size=platform.max_bytes).read())
+            request = platform.request(await http.clone(client_max_size=platform.max_bytes).read(), headers)
         except web.HTTPRequestEntityTooLarge:
             raise Refused(error(413, message=f"Request exceeds the maximum of {platform.max_bytes} bytes.")) from None
         except (ValueError, RecursionError) as invalid:
-            raise Refused(error(400, message=f"The request body is not valid JSON: {invalid}")) from None
-        if not isinstance(body, dict):
-            raise Refused(error(400, message="The request body must be a JSON object."))
-        headers = {name.lower(): ",".join(http.headers.getall(name)) for name in http.headers}
-        request = platform.request(body, headers)
+            raise Refused(error(400, message=f"The request body is not valid: {invalid}")) from None
         if not request.counting:
             self.requests.append(request.body)
             self.headers.append(headers)

@@ -62,7 +62,7 @@ def _split(block: JSON, source: JSON | Call) -> tuple[JSON, list[JSON]]:
             first = {"type": "input_json_delta", "partial_json": ""}
             return block | {"input": {}}, [first, *_deltas("input_json_delta", "partial_json", text)]
         case "compaction":
-            summary = {name: block[name] for name in ("content", "encrypted_content") if name in block}
+            summary: JSON = {name: block[name] for name in ("content", "encrypted_content") if name in block}
             return block | dict.fromkeys(summary), [{"type": "compaction_delta", **summary}]
     return block, []
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 from ..wire.json import JSON, decode
+from ..wire.models import traits
 from ..wire.rules import check_request
 from .platforms import Request
 from .prompt import conversation
@@ -25,7 +26,8 @@ class Prompt:
         if body.get("thread"):  # A client answers this code by sending whole histories, which tests can then read.
             message = "thread: FakeAPI holds no threads. Send the whole conversation without `thread`."
             raise Refused(error(400, message=message, code="thread_unsupported_request"))
-        for problem in check_request(body, version=request.version, betas=request.betas):
+        checked = _with_max_tokens(body) if request.counting else body
+        for problem in check_request(checked, version=request.version, betas=request.betas):
             raise Refused(error(400, message=str(problem), code=problem.code))
         self.prefix = Prefix(body, request.betas)
         if self.prefix.refusal:
@@ -44,7 +46,7 @@ class Model:
 
     def message(self, prompt: Prompt, reply: Reply) -> JSON:
         # A history may have begun with another fake, which counted from one too.
-        taken = {block.get("id") for _, _, block in conversation(prompt.body)}
+        taken = {str(block.get("id")) for _, _, block in conversation(prompt.body)}
         content = [self._block(block, taken) for block in reply.blocks if not isinstance(block, Pause)]
         prompt.prefix.sign(content)
         billed = self._cache.bill(prompt.body["model"], prompt.positions)
@@ -62,7 +64,7 @@ class Model:
             "usage": {"input_tokens": prompt.tokens} | written | reply.fields.get("usage", billed),
         }
 
-    def _block(self, block: JSON | Call, taken: set[object]) -> JSON:
+    def _block(self, block: JSON | Call, taken: set[str]) -> JSON:
         if isinstance(block, Call):
             block = {"type": "tool_use", "id": block.id, "name": block.name, "input": _input(block.json_text)}
         if block["type"].endswith("tool_use") and block.get("id") is None:
@@ -70,6 +72,11 @@ class Model:
             ids = (f"{kind}_{number:08}" for number in self._calls)
             return block | {"id": next(id for id in ids if id not in taken)}
         return dict(block)
+
+
+def _with_max_tokens(body: JSON) -> JSON:
+    """A count needs no `max_tokens`; it is held to every other rule."""
+    return body | {"max_tokens": traits(str(body.get("model"))).max_tokens or 1}
 
 
 def _input(json_text: str) -> JSON:

@@ -6,7 +6,10 @@ import struct
 import zlib
 from dataclasses import dataclass
 
+import msgspec
+
 from ..wire.json import JSON, decode, encode
+from ..wire.rules import VERSION
 
 _MB = 1024 * 1024
 _OLD_VERSIONS = {"bedrock-2023-05-31": "2023-06-01", "vertex-2023-10-16": "2023-06-01"}
@@ -17,6 +20,8 @@ _AWS_ERRORS = {
     "api_error": "internalServerException",
 }
 
+_object = msgspec.json.Decoder(JSON).decode
+
 
 @dataclass(frozen=True)
 class Request:
@@ -25,6 +30,13 @@ class Request:
     betas: list[str]
     counting: bool
     """It asks for a token count, not for a message."""
+
+
+class _MovedHeaders(msgspec.Struct):
+    """Headers that Bedrock and Vertex take in the body."""
+
+    anthropic_version: str = ""
+    anthropic_beta: tuple[str, ...] = ()
 
 
 class Platform:
@@ -37,10 +49,12 @@ class Platform:
     def __init__(self, route: re.Match[str]) -> None:
         self.route = route
 
-    def request(self, body: JSON, headers: dict[str, str]) -> Request:
-        body = self.restore(body)
-        version = body.get("anthropic_version") or headers.get("anthropic-version", "2026-10-21")
-        betas = [*re.findall(r"[^,\s]+", headers.get("anthropic-beta", "")), *body.get("anthropic_beta", ())]
+    def request(self, data: bytes, headers: dict[str, str]) -> Request:
+        """Raises `ValueError` for a body that cannot be read."""
+        body = self.restore(_object(data))
+        moved = msgspec.convert(body, _MovedHeaders)
+        version = moved.anthropic_version or headers.get("anthropic-version", VERSION)
+        betas = [*re.findall(r"[^,\s]+", headers.get("anthropic-beta", "")), *moved.anthropic_beta]
         return Request(body, _OLD_VERSIONS.get(version, version), betas, bool(self.route["count"]))
 
     def restore(self, body: JSON) -> JSON:
@@ -76,8 +90,9 @@ class Bedrock(Platform):
     stream_type = "application/vnd.amazon.eventstream"
 
     def restore(self, body: JSON) -> JSON:
-        if self.route["count"]:
-            body = decode(base64.b64decode(body["input"]["invokeModel"]["body"]))
+        match body:
+            case {"input": {"invokeModel": {"body": str(counted)}}} if self.route["count"]:
+                body = _object(base64.b64decode(counted))
         return body | {"model": self.route["model"]} | ({"stream": True} if self.route["stream"] else {})
 
     def count(self, tokens: int) -> JSON:

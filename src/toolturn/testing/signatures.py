@@ -47,8 +47,8 @@ class Prefix:
 
     def _read(self, body: JSON, betas: list[str]) -> None:
         binds = traits(body["model"]).binds_prefix
-        binding = (body.get("thinking") or {}).get("block_binding") or {}
-        drops = _DROP_BETA in betas and binding.get("prefix_mismatch_behavior") == "drop_block"
+        binding = (body.get("thinking") or {}).get("block_binding")
+        drops = _DROP_BETA in betas and binding == {"prefix_mismatch_behavior": "drop_block"}
         for path, role, block in conversation(body):
             if block["type"] not in _THINKING:
                 self._unread.append((role, block))
