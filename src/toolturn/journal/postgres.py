@@ -41,7 +41,7 @@ class Postgres:
         if self._cursor:
             return True
         try:
-            options = _DEFAULTS | conninfo_to_dict(self._url) | {"client_encoding": "UTF8"}
+            options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url) | {"client_encoding": "UTF8"}
         except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
             raise Unusable("its URL is malformed. Check the options, and percent-encode the password.") from None
         self._cursor = psycopg.connect(autocommit=True, **options).cursor()

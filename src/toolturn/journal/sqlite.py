@@ -15,7 +15,7 @@ from toolturn.journal.tables import MIGRATIONS
 APPLICATION_ID = int.from_bytes(b"turn")
 
 _NO_JOURNAL = "it is not a toolturn journal. Give the journal a file of its own."
-_READ_ONLY = "it cannot be opened for writing. Check that it is a file, and the permissions on it and its folder."
+_READ_ONLY = "it cannot be opened for writing. Check the permissions on it and its folder."
 _REASONS = {
     sqlite3.SQLITE_BUSY: "it stays locked. End the transaction, or the stopped process, that holds it.",
     sqlite3.SQLITE_FULL: "the disk is full. Free some space, then resume the run.",
@@ -50,6 +50,8 @@ class SQLite:
             self._inode = self._find()
         if self._inode is None:
             return False
+        if not os.path.isfile(self._path):
+            raise Unusable("it is a folder or a device. Name a file, such as runs.db.")
         # A short wait, which the caller repeats: some conflicts, such as two switches to WAL, are refused at once.
         uri = Path(self._path).as_uri() + "?mode=rw"
         self._connection = sqlite3.connect(uri, 0.25, isolation_level=None, check_same_thread=False, uri=True)

@@ -5,9 +5,10 @@ import os
 
 from toolturn.errors import ToolturnError, UsageError
 from toolturn.journal import tables
-from toolturn.journal.database import Database, locate
+from toolturn.journal.claim import Claim
+from toolturn.journal.database import PATIENCE_SECONDS, Database, locate
 from toolturn.journal.tables import Entry
-from toolturn.journal.writer import Claim, writer_for
+from toolturn.journal.writer import writer_for
 from toolturn.threads import in_thread
 
 __all__ = ["Claim", "Entry", "Store"]
@@ -111,4 +112,4 @@ class Store:
 
     def close(self) -> None:
         """Write what is queued and disconnect. Optional: this also happens when idle and at exit. Claims stay held."""
-        writer_for(self._address).close()
+        writer_for(self._address).close(PATIENCE_SECONDS)

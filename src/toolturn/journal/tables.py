@@ -61,6 +61,9 @@ class Row(NamedTuple):
     expires: float | None = None
 
 
+_COLUMNS = ", ".join(Row._fields)
+
+
 class Write(NamedTuple):
     """What one holder adds to a commit. With no facts, it only renews or ends the lease."""
 
@@ -90,9 +93,6 @@ def _rows(db: Database, ids: Sequence[str], *, lock: bool = True) -> dict[str, R
         for row in db.execute(sql + db.for_update if lock else sql, some):
             found[row[0]] = Row._make(row)
     return found
-
-
-_COLUMNS = ", ".join(Row._fields)
 
 
 def _insert(db: Database, table: str, rows: Sequence[tuple[Any, ...]], conflict: str) -> None:
@@ -131,7 +131,7 @@ def _held(row: Row, now: float, me: str) -> bool:
 def take(db: Database, now: float, lease: float, run_id: str, me: str, holder: str, create: bool) -> int | Exception:
     """Make `holder` the run's holder. Gives the number of its facts, or the refusal."""
     if create:
-        _insert(db, "toolturn_runs", [Row(run_id, "running", now, now)], "DO NOTHING")
+        _insert(db, f"toolturn_runs ({_COLUMNS})", [Row(run_id, "running", now, now)], "DO NOTHING")
     row = _rows(db, [run_id], lock=False).get(run_id)  # A refusal should not wait for the holder's commit.
     if row and not _held(row, now, me):
         row = _rows(db, [run_id]).get(run_id)
@@ -149,18 +149,21 @@ def take(db: Database, now: float, lease: float, run_id: str, me: str, holder: s
 
 def write(db: Database, now: float, lease: float, writes: Sequence[Write]) -> list[ToolturnError | None]:
     """Do each write, or give the reason why not."""
-    rows = _rows(db, [w.run_id for w in writes if w.has_row or w.facts] + [w.parent for w in writes if w.parent])
+    rows = _rows(db, [w.run_id for w in writes] + [w.parent for w in writes if w.parent])
     changed: list[Row] = []
     facts: list[tuple[str, int, str]] = []
     refusals: list[ToolturnError | None] = []
     for place, w in enumerate(writes):
+        if not (w.has_row or w.facts):
+            refusals.append(None)
+            continue
         row = rows.get(w.run_id)
         if row is None and not w.has_row:
             row = Row(w.run_id, "running", now + place * 1e-6, now, holder=w.holder)  # One commit's runs keep order.
         refusals.append(_refusal(w, row, rows))
         if refusals[-1] or row is None:
             continue
-        count = max(row.facts, w.seq + len(w.facts))
+        count = w.seq + len(w.facts) if w.facts else row.facts
         if count == 0 and w.release:
             db.execute("DELETE FROM toolturn_runs WHERE id = ? AND holder = ?", [w.run_id, w.holder])
             continue
@@ -170,8 +173,8 @@ def write(db: Database, now: float, lease: float, writes: Sequence[Write]) -> li
         row = rows[w.run_id] = Row(w.run_id, status, row.created, updated, parent, count, 0, w.holder, expires)
         changed.append(row)
         facts += [(w.run_id, seq, fact) for seq, fact in enumerate(w.facts, w.seq)]
-    _insert(db, "toolturn_runs", changed, _UPDATE)
-    _insert(db, "toolturn_facts", facts, "DO NOTHING")
+    _insert(db, f"toolturn_runs ({_COLUMNS})", changed, _UPDATE)
+    _insert(db, "toolturn_facts (run, seq, fact)", facts, "DO NOTHING")
     return refusals
 
 
@@ -180,9 +183,11 @@ _UPDATE = """(id) DO UPDATE SET status = excluded.status, updated = excluded.upd
 
 
 def _refusal(w: Write, row: Row | None, rows: dict[str, Row]) -> ToolturnError | None:
+    if row is None and w.release and not (w.seq or w.facts):  # The repeat of a release that removed an empty run.
+        return None
     if row is None or row.holder != w.holder:
         return RunBusy(f"Run {w.run_id!r} was taken over or deleted elsewhere. Load it to see where it stands.")
-    if row.facts < w.seq:
+    if w.facts and row.facts < w.seq:
         return JournalError(f"The journal lost facts of run {w.run_id!r}, as after a restore. Check what it had done.")
     if w.parent and w.parent not in rows:
         return JournalError(f"Run {w.run_id!r} continues run {w.parent!r}, which is gone. Pass its messages instead.")
@@ -240,7 +245,7 @@ def delete(db: Database, now: float, run_id: str, me: str) -> ToolturnError | bo
 
 def put(db: Database, key: str, value: bytes, replace: bool) -> bytes | None:
     conflict = "(key) DO UPDATE SET value = excluded.value" if replace else "DO NOTHING"
-    _insert(db, "toolturn_values", [(key, value)], conflict)
+    _insert(db, "toolturn_values (key, value)", [(key, value)], conflict)
     return value if replace else get(db, key)
 
 

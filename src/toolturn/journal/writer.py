@@ -1,7 +1,7 @@
 """One thread for each journal in a process: it commits what all runs have queued, and renews their leases.
 
-Being a thread, it keeps leases alive while an event loop is blocked. A claim's facts leave its queue in order, and
-after one failure none follows, so what is stored is always a prefix of what was appended.
+Being a thread, it keeps leases alive while an event loop is blocked. It wakes a loop once for each commit that the
+loop waits for, and otherwise never.
 """
 
 import asyncio
@@ -16,121 +16,64 @@ from collections.abc import Callable
 from typing import Any
 
 from toolturn.errors import JournalError, RunBusy, ToolturnError
-from toolturn.journal import database, tables
-from toolturn.journal.database import Address, Database, Link
+from toolturn.journal import tables
+from toolturn.journal.claim import Claim, Waiter
+from toolturn.journal.database import Address, Database, Link, T
 
 LEASE_SECONDS = 10.0
 _LINGER_SECONDS = 0.002  # After a commit, facts that nobody waits for gather this long.
 _IDLE_SECONDS = 10.0  # Then the thread ends and the connections close.
+_EXIT_SECONDS = 5.0  # How long an exit waits for facts that nobody flushed.
 
 Job = Callable[[Database, float], Any]  # Runs in the commit, given its time. Returns a result or an exception.
-Waiter = asyncio.Future[Any]
-
-
-class Claim:
-    """The sole right to add to a run. `facts` are those it had when it was claimed."""
-
-    def __init__(self, writer: "Writer", run_id: str, holder: str) -> None:
-        self.run_id = run_id
-        self.facts: list[bytes] = []
-        self._writer = writer
-        self._holder = holder
-        self._queue: list[str] = []
-        self._status: str | None = None
-        self._parent: str | None = None
-        self._waiters: list[Waiter] = []
-        self._stored = self._appended = 0
-        self._safe_until: tuple[float, float] | None = None  # By two clocks. None until the run has a row.
-        self._error: ToolturnError | None = None
-        self._released = False
-
-    def append(self, fact: bytes, *, status: str | None = None, parent: str | None = None) -> None:
-        """Queue a fact. It is written within milliseconds, flushed or not."""
-        text = fact.decode()
-        with self._writer.lock:
-            self._raise_if_over()
-            self._queue.append(text)
-            self._appended += 1
-            self._status = status or self._status
-            self._parent = parent or self._parent
-            self._writer.enqueue(self, urgent=False)
-
-    async def flush(self) -> None:
-        """Wait until every appended fact is durable. A lease that lapsed is renewed, if nobody took the run."""
-        self._raise_if_over()
-        if self._stored < self._appended:
-            await self._commit()
-        if self._lapsed():
-            await self._commit()
-
-    async def release(self) -> None:
-        """Flush and free the run. Once this has started, cancelling it stops neither."""
-        if not self._released:
-            self._released = True
-            await self._commit()
-
-    def check(self) -> None:
-        """Raise unless the run is certainly still held. After a lapse, `flush` settles whether it is."""
-        self._raise_if_over()
-        if self._lapsed():
-            raise RunBusy(f"The lease on run {self.run_id!r} was not renewed in time. Resume the run.")
-
-    def _lapsed(self) -> bool:
-        until = self._safe_until  # The monotonic clock stands still in a machine's sleep; the other can be set back.
-        return until is not None and (time.monotonic() > until[0] or time.time() > until[1])
-
-    def _raise_if_over(self) -> None:
-        if self._error:
-            raise _copy(self._error)
-        if self._released:
-            raise RunBusy(f"Run {self.run_id!r} was released. Claim it again to add to it.")
-
-    async def _commit(self) -> None:
-        waiter = asyncio.get_running_loop().create_future()
-        if not self._writer.inherited:
-            with self._writer.lock:
-                self._waiters.append(waiter)
-                self._writer.enqueue(self, urgent=True)
-            await waiter
-        if self._error:
-            raise _copy(self._error)
-
-
-def _copy(error: ToolturnError) -> ToolturnError:
-    return type(error)(*error.args)  # Tasks that shared one would share its traceback.
 
 
 class _Batch:
-    """What one commit carries. Made under the writer's lock."""
+    """What one commit carries. Made and settled under the writer's lock."""
 
     def __init__(self, claims: list[Claim], jobs: list[tuple[Claim | None, Job, Waiter]]) -> None:
-        self.claims, self.jobs = claims, jobs
-        self.writes: list[tables.Write] = []
-        self.waiters: list[list[Waiter]] = []
-        self.safe_until = (0.0, 0.0)
         taking = {claim for claim, _, _ in jobs}
-        for c in claims:
-            has_row = c._safe_until is not None or c in taking
-            added = ([], None, None) if c._error else (c._queue, c._status, c._parent)
-            self.writes.append(tables.Write(c.run_id, c._holder, has_row, c._stored, *added, c._released))
-            self.waiters.append(c._waiters)
-            c._queue, c._waiters, c._status, c._parent = [], [], None, None
+        self.claims, self.jobs = claims, jobs
+        self.writes = [claim.depart(claim in taking) for claim in claims]
+        self.results: list[Any] = []
+        self.errors: list[ToolturnError | None] = [None] * len(claims)
+        self.safe_until = (0.0, 0.0)
 
-    def commit(self, db: Database) -> tuple[list[Any], list[ToolturnError | None]]:
-        safe = LEASE_SECONDS * 0.9  # Counted from before the database reads its clock, so it ends first.
+    def commit(self, link: Link) -> None:
+        try:
+            if self.jobs or any(write.has_row or write.facts for write in self.writes):
+                link.run(self._transact, create=True)
+        except Exception as error:
+            self.results = [JournalError(str(error)) for _ in self.jobs]
+            self.errors = [JournalError(str(error))] * len(self.writes)
+
+    def _transact(self, db: Database) -> None:
+        safe = LEASE_SECONDS * 0.9  # Counted from before the database reads its clock, so it ends before the lease.
         self.safe_until = time.monotonic() + safe, time.time() + safe
         now = db.begin()
-        results = [job(db, now + place * 1e-6) for place, (_, job, _) in enumerate(self.jobs)]
-        refusals = tables.write(db, now, LEASE_SECONDS, self.writes)
+        self.results = [job(db, now + place * 1e-6) for place, (_, job, _) in enumerate(self.jobs)]
+        self.errors = tables.write(db, now, LEASE_SECONDS, self.writes)
         db.execute("COMMIT")
-        return results, refusals
+
+    def settle(self, forget: Callable[[Claim], None]) -> list[tuple[Waiter, Any]]:
+        outcomes = []
+        for (claim, _, waiter), result in zip(self.jobs, self.results, strict=True):
+            if claim and isinstance(result, Exception):
+                forget(claim)
+            elif claim:
+                claim.taken(result, self.safe_until)
+            outcomes.append((waiter, result))
+        for claim, write, error in zip(self.claims, self.writes, self.errors, strict=True):
+            outcomes += claim.arrive(write, error, self.safe_until)
+            if write.release or isinstance(error, RunBusy):
+                forget(claim)
+        return outcomes
 
 
 class Writer:
     def __init__(self, address: Address) -> None:
         self.lock = threading.Lock()  # Guards the queues, here and in claims. Never held over I/O.
         self.held: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()  # A dropped one lapses.
-        self.inherited = False
         self.links = Link(address), Link(address)  # One for the thread; one for reads, which commits need not wait for.
         self.me = tables.writer_name(address.remote)
         self._serial = itertools.count()
@@ -152,13 +95,13 @@ class Writer:
 
     async def take(self, run_id: str, create: bool) -> tuple[Claim, int]:
         """A claim that is exclusive everywhere, and the number of facts stored."""
-        if (leaving := self.held.get(run_id)) and leaving._released:
+        if (leaving := self.held.get(run_id)) and leaving.released:
             with contextlib.suppress(ToolturnError):
-                await leaving._commit()
+                await leaving.release()
         claim = self.hold(run_id)
         try:
             return claim, await self.submit(
-                lambda db, now: tables.take(db, now, LEASE_SECONDS, run_id, self.me, claim._holder, create), claim
+                lambda db, now: tables.take(db, now, LEASE_SECONDS, run_id, self.me, claim.holder, create), claim
             )
         except asyncio.CancelledError:
             self.abandon(claim)
@@ -167,7 +110,7 @@ class Writer:
     def abandon(self, claim: Claim) -> None:
         """Release without waiting."""
         with self.lock:
-            claim._released = True
+            claim.released = True
             self.enqueue(claim, urgent=True)
 
     def enqueue(self, claim: Claim, *, urgent: bool) -> None:
@@ -176,6 +119,9 @@ class Writer:
         if urgent or self._idle:
             self._ring()
 
+    def has_queued(self, claim: Claim) -> bool:
+        return claim in self._dirty
+
     def submit(self, job: Job, taking: Claim | None = None) -> Waiter:
         waiter = asyncio.get_running_loop().create_future()
         with self.lock:
@@ -183,7 +129,7 @@ class Writer:
             self._ring()
         return waiter
 
-    def aside(self, work: Callable[[Database], database.T]) -> database.T | None:
+    def aside(self, work: Callable[[Database], T]) -> T | None:
         """Do `work` in the calling thread. None if there is no journal."""
         try:
             return self.links[1].run(work, create=False)
@@ -193,7 +139,7 @@ class Writer:
                 if not self._running:
                     self._ring()  # The thread closes the connection once it is idle.
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
         """Write what is queued and disconnect. Any later use connects again."""
         drained = threading.Event()
         with self.lock:
@@ -201,7 +147,7 @@ class Writer:
                 return
             self._drains.append(drained)
             self._ring()
-        drained.wait(database.PATIENCE_SECONDS + 5)
+        drained.wait(seconds)
 
     def _ring(self) -> None:
         if not self._running:
@@ -215,6 +161,7 @@ class Writer:
             pass
 
     def _step(self) -> bool:
+        """One wait and at most one commit. Its own function, so that no claim stays referenced through the wait."""
         renewal = self._renewed + LEASE_SECONDS / 4
         self._bell.acquire(timeout=max(0, renewal - time.monotonic()) if self._idle else _LINGER_SECONDS)
         now = time.monotonic()
@@ -222,20 +169,22 @@ class Writer:
             self._bell.acquire(blocking=False)
             if now >= renewal:
                 self._renewed = now
-                self._dirty.update((claim, None) for claim in self.held.values() if claim._safe_until)
+                self._dirty.update((claim, None) for claim in self.held.values() if claim.safe_until)
             batch = _Batch(list(self._dirty), self._jobs) if self._dirty or self._jobs else None
             drains, self._dirty, self._jobs, self._drains = self._drains, {}, [], []
             self._idle = batch is None
         if batch:
             self._commit(batch)
             self._used = now
-        if not drains and now - self._used < _IDLE_SECONDS:
-            return True
+        return self._rest(drains) if drains or now - self._used > _IDLE_SECONDS else True
+
+    def _rest(self, drains: list[threading.Event]) -> bool:
+        """Disconnect, and say whether the thread is still needed."""
         used = self._used
         for link in self.links:
             link.close()
         with self.lock:
-            leased = any(claim._safe_until for claim in self.held.values())
+            leased = any(claim.safe_until for claim in self.held.values())
             running = self._running = bool(leased or self._dirty or self._jobs or self._drains or self._used != used)
             self._idle = self._idle or not running
         for drained in drains:
@@ -243,49 +192,20 @@ class Writer:
         return running
 
     def _commit(self, batch: _Batch) -> None:
-        failure: JournalError | None = None
-        results: list[Any] = [None] * len(batch.jobs)
-        refusals: list[ToolturnError | None] = [None] * len(batch.writes)
-        if batch.jobs or any(write.has_row or write.facts for write in batch.writes):
-            try:
-                results, refusals = self.links[0].run(batch.commit, create=True) or (results, refusals)
-            except Exception as error:
-                failure = JournalError(str(error))
-        outcomes: dict[asyncio.AbstractEventLoop, list[tuple[Waiter, Any]]] = {}
+        batch.commit(self.links[0])
         with self.lock:
-            for (claim, _, waiter), result in zip(batch.jobs, results, strict=True):
-                outcome = _copy(failure) if failure else result
-                if claim and isinstance(outcome, Exception):
-                    self.forget(claim)
-                elif claim:
-                    claim._stored = claim._appended = outcome
-                    claim._safe_until = batch.safe_until
-                outcomes.setdefault(waiter.get_loop(), []).append((waiter, outcome))
-            for claim, write, waiters, refusal in zip(batch.claims, batch.writes, batch.waiters, refusals, strict=True):
-                # A renewal that fails loses nothing, and the next may work.
-                outcome = refusal or failure
-                if refusal or (failure and write.facts):
-                    claim._error = claim._error or outcome
-                elif not failure and (write.has_row or write.facts):
-                    claim._stored += len(write.facts)
-                    claim._safe_until = batch.safe_until
-                if write.release or isinstance(refusal, RunBusy):
-                    self.forget(claim)
-                for waiter in waiters:
-                    error = claim._error or outcome
-                    outcomes.setdefault(waiter.get_loop(), []).append((waiter, error and _copy(error)))
-        for loop, settled in outcomes.items():
+            outcomes = batch.settle(self.forget)
+        for loop in {waiter.get_loop() for waiter, _ in outcomes}:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_settle, settled)
+                loop.call_soon_threadsafe(_deliver, [pair for pair in outcomes if pair[0].get_loop() is loop])
 
     def forget(self, claim: Claim) -> None:
         """Called with the lock held."""
-        claim._safe_until = None
         if self.held.get(claim.run_id) is claim:
             del self.held[claim.run_id]
 
 
-def _settle(outcomes: list[tuple[Waiter, Any]]) -> None:
+def _deliver(outcomes: list[tuple[Waiter, Any]]) -> None:
     for waiter, outcome in outcomes:
         if not waiter.done():
             (waiter.set_exception if isinstance(outcome, Exception) else waiter.set_result)(outcome)
@@ -309,7 +229,7 @@ def _close_all() -> None:
     with _writers_lock:
         writers = list(_writers.values())
     for writer in writers:
-        writer.close()
+        writer.close(_EXIT_SECONDS)
 
 
 def _before_fork() -> None:
@@ -331,9 +251,10 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     for writer in _forking:
-        writer.inherited, writer.lock = True, threading.Lock()
+        writer.lock = threading.Lock()
         for claim in writer.held.values():
-            claim._error = RunBusy(f"Run {claim.run_id!r} is held by the process that this one was forked from.")
+            claim.error = RunBusy(f"Run {claim.run_id!r} is held by the process that this one was forked from.")
+        writer.held.clear()
     _writers.clear()
     _after_fork()
 
