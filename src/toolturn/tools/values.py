@@ -18,7 +18,7 @@ from enum import Enum
 from functools import lru_cache
 from itertools import count, islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -46,6 +46,7 @@ class Renderer:
     """Renders one result, and sets aside what `is_content` picks out."""
 
     drawn = repeated = place = 0
+    declared: frozenset[type] = frozenset()
     placed = False
     """Whether the result is content, or a list with content among its items. Such content is left as it was."""
 
@@ -157,6 +158,8 @@ class Renderer:
             return self._model(value)
         if (fields := _fields(kind)) is not None:
             return self._dict({name: getattr(value, name, None) for name in fields})
+        if hasattr(kind, "tolist") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+            value = value.astype(str)  # NumPy would list fine-grained times as bare integers.
         for export in _EXPORTS:
             if hasattr(kind, export):
                 return self.data(getattr(value, export)())
@@ -183,29 +186,37 @@ class Renderer:
 
     def _model(self, model: Any) -> Any:
         """A pydantic model as its own serializers write it; if they fail, a field at a time."""
-        try:
-            return self.data(_mend(model, self._dump(model)))
-        except Exception:
-            decorators = type(model).__pydantic_decorators__
-            if decorators.model_serializers:
-                raise
-        if getattr(model, "__pydantic_root_model__", False):
-            return self.data(model.root)
-        custom = {name for serializer in decorators.field_serializers.values() for name in serializer.info.fields}
+        kind = type(model)
+        # Pydantic shows only the fields of the class that was declared, not those that a subclass adds.
+        base = next((base for base in kind.__mro__ if base in self.declared), kind) if self.declared else kind
+        shown = None if base is kind else {*base.__pydantic_fields__, *base.__pydantic_computed_fields__}
+        with suppress(Exception):
+            return self.data(self._dump(model, shown))
+        if kind.__pydantic_decorators__.model_serializers:
+            return f"[{kind.__name__} could not be shown: its serializer failed]"
         fields: JSON = {}
         for name, info in _model_fields(model).items():
-            if getattr(info, "repr", True) and not getattr(info, "exclude", False):
-                try:
-                    fields |= _mend(model, self._dump(model, {name}))
-                except Exception as error:
-                    # A serializer may be there to mask the value, so its failure must not reveal it.
-                    masked = custom & {name, "*"} or "Serializer" in repr(info) or getattr(info, "exclude_if", None)
-                    note = f"[could not be shown: {type(error).__name__}]"
-                    fields[name] = note if masked else vars(model).get(name, (model.model_extra or {}).get(name, note))
-        return self._dict(fields)
+            if getattr(info, "repr", True) and not getattr(info, "exclude", False) and (not shown or name in shown):
+                fields |= self._field(model, name, info)
+        return self.data(fields.get("root") if model.__pydantic_root_model__ else fields)
 
-    def _dump(self, model: Any, include: set[str] | None = None) -> Any:
-        return model.model_dump(mode="json", include=include, warnings=False, fallback=self.data)
+    def _field(self, model: Any, name: str, info: Any) -> Any:
+        if not model.__pydantic_root_model__:
+            with suppress(Exception):
+                return self._dump(model, {name})
+        held = vars(model) | (model.model_extra or {})
+        serializers = type(model).__pydantic_decorators__.field_serializers.values()
+        # A serializer may be there to mask the value, so its failure must not reveal it.
+        masked = any({name, "*"} & set(each.info.fields) for each in serializers) or "Serializer" in repr(info)
+        if masked or name not in held or getattr(info, "exclude_if", None):
+            return {name: "[could not be shown: its serializer failed]"}
+        self.declared |= _models_in(getattr(info, "annotation", None))
+        return {name: held[name]}
+
+    def _dump(self, model: Any, include: set[str] | None) -> Any:
+        if any(_is_lazy(item) for name, item in vars(model).items() if not include or name in include):
+            raise TypeError("pydantic would draw from an iterator without end, or use it up and then fail")
+        return _mend(model, model.model_dump(mode="json", include=include, warnings=False, fallback=self.data))
 
 
 def as_bytes(value: Any) -> bytes | None:
@@ -221,6 +232,11 @@ def _is_lazy(value: Any) -> bool:
 
 def _is_model(value: Any) -> bool:
     return "pydantic.main" in sys.modules and isinstance(value, sys.modules["pydantic.main"].BaseModel)
+
+
+def _models_in(annotation: Any) -> frozenset[type]:
+    own = [annotation] if isinstance(annotation, type) and hasattr(annotation, "__pydantic_root_model__") else []
+    return frozenset(own).union(*map(_models_in, get_args(annotation)))
 
 
 def _model_fields(model: Any) -> JSON:
