@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import sqlite3
@@ -16,6 +17,7 @@ import time
 import traceback
 import uuid
 from datetime import UTC, datetime
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -245,6 +247,20 @@ async def test_several_loops_share_a_store(store):
     assert [store.read(name) for name in "abcd"] == [facts(20)] * 4
 
 
+async def test_the_manuals_queries_run(store, where):
+    claim = store.begin("ID")
+    claim.append(b'{"type":"note","at":1,"text":"\\u0000"}')
+    await claim.release()
+    await save(store, "w", status="waiting")
+    page = (Path(__file__).parent.parent / "docs/journal-format.md").read_text()
+    both, for_sqlite, for_postgres = re.findall(r"```sql\n(.*?);\n```", page, re.DOTALL)
+    assert [row[0] for row in sql(where, both)] == ["w"]
+    if "://" in where:
+        assert sql(where, for_postgres) == [("note", 2)]
+    else:
+        assert [sql(where, query) for query in for_sqlite.split(";")] == [[(0, "note", 1)], [("ID",)]]
+
+
 # Deleting
 
 
@@ -297,6 +313,21 @@ async def test_deleted_content_leaves_the_files(path, tmp_path):
     store.delete("secret")
     assert not on_disk()
     assert store.read("kept") == facts(60)
+
+
+async def test_content_that_earlier_deletes_moved_leaves_too(path, tmp_path):
+    store, dice = Store(path), random.Random(1)
+    claims = [store.begin(str(n)) for n in range(20)]
+    for _ in range(60):
+        for n in dice.sample(range(20), 10):
+            claims[n].append(b'"%s"' % (b"<%d>" % n * dice.choice([5, 20, 60, 200])))
+        await asyncio.gather(*(claim.flush() for claim in claims))
+    await asyncio.gather(*(claim.release() for claim in claims))
+    for n in range(15):
+        store.delete(str(n))
+    store.close()
+    content = (tmp_path / "runs.db").read_bytes()
+    assert [n for n in range(20) if b"<%d>" % n * 3 in content] == [15, 16, 17, 18, 19]
 
 
 # Claims
@@ -403,7 +434,7 @@ async def test_a_frozen_holder_goes_on_only_if_the_run_is_untouched(store, where
         await claim.flush()
         with claim._writer.links[0].lock:  # Not in mid-commit, and no renewal before the check.
             print("freezing")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
             print(await outcome(claim.check))
         for attempt in [claim.flush, claim.check, lambda: claim.append(fact(-1)), claim.release]:
             print(await outcome(attempt))
@@ -721,6 +752,31 @@ async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, fl
     await despite_fault(empty.release)
     assert await despite_fault(lambda: store.put("k", b"1", replace=False)) == b"1"
     assert [json.loads(text)["n"] for (text,) in sql(url, "SELECT fact FROM toolturn_facts ORDER BY seq")] == [0, 1, 2]
+
+
+async def test_a_process_frozen_in_a_commit_is_cut_off(url, spawn):
+    body = """
+        from toolturn.journal import postgres, tables
+        postgres._BEGIN = postgres._BEGIN.replace("'4s'", "'300ms'")
+        claim = store.begin("r")
+        claim.append(fact(0))
+        await claim.flush()
+        write = tables.write
+        def write_and_freeze(*args):
+            tables.write, refusals = write, write(*args)
+            print("freezing")
+            signal.raise_signal(signal.SIGSTOP)
+            return refusals
+        tables.write = write_and_freeze
+        claim.append(fact(1))
+        print(await outcome(claim.flush))
+    """
+    child = spawn(url, body, lease=0.2)
+    assert said(child) == "freezing"
+    claim = await eventually(lambda: Store(url).claim("r", create=False), RunBusy)
+    child.send_signal(signal.SIGCONT)
+    assert said(child) == "RunBusy"
+    assert claim.facts == Store(url).read("r") == facts(1)
 
 
 async def test_the_server_ends_idle_connections(url):

@@ -42,6 +42,7 @@ class Database(Protocol):
     """What differs between SQLite and PostgreSQL."""
 
     for_update: str  # Makes a SELECT lock its rows until the commit.
+    joined: str  # The facts of an ordered subquery as one text, set apart by U+001E, which JSON cannot hold.
 
     def open(self, create: bool) -> bool:
         """Connect and migrate, unless that is done. False if there is no journal yet and none is to be made."""

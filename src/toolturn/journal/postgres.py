@@ -28,14 +28,16 @@ _BEGIN = """
 """
 _MIGRATION_LOCK = int.from_bytes(b"toolturn")
 
+_reached: set[str] = set()  # Only these are waited for: a server that never answered is more likely a typo.
+
 
 class Postgres:
     for_update = " FOR UPDATE"
+    joined = "string_agg(fact, chr(30) ORDER BY seq)"
 
     def __init__(self, url: str) -> None:
         self._url = url
         self._cursor: psycopg.Cursor[Any] | None = None
-        self._reached = False  # A server that never answered is more likely a typo than an outage.
 
     def open(self, create: bool) -> bool:
         if self._cursor:
@@ -45,7 +47,7 @@ class Postgres:
         except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
             raise Unusable("its URL is malformed. Check the options, and percent-encode the password.") from None
         self._cursor = psycopg.connect(autocommit=True, **options).cursor()
-        self._reached = True
+        _reached.add(self._url)
         if self._cursor.connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
             raise Unusable("the database cannot hold all of Unicode. Create one with ENCODING 'UTF8'.")
         version = self._version()
@@ -95,7 +97,7 @@ class Postgres:
         if not isinstance(error, psycopg.Error):
             return False
         if error.sqlstate is None:
-            return self._reached and isinstance(error, psycopg.OperationalError)
+            return self._url in _reached and isinstance(error, psycopg.OperationalError)
         # A lost connection, a deadlock, a shutdown, a lock timeout, or cut off while frozen.
         return error.sqlstate.startswith(("08", "40", "57P", "55P03", "25P03"))
 

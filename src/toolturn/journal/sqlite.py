@@ -13,6 +13,7 @@ from toolturn.journal.database import Unusable, missing_migrations
 from toolturn.journal.tables import MIGRATIONS
 
 APPLICATION_ID = int.from_bytes(b"turn")
+_VACUUM_BYTES = 100_000_000  # Rewriting a larger file would keep live runs waiting too long.
 
 _NO_JOURNAL = "it is not a toolturn journal. Give the journal a file of its own."
 _READ_ONLY = "it cannot be opened for writing. Check the permissions on it and its folder."
@@ -32,11 +33,14 @@ _creating = threading.Lock()
 
 class SQLite:
     for_update = ""  # A write transaction locks the whole file.
+    joined = "group_concat(fact, char(30))"
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._inode: int | None = None  # Of the open file.
         self._connection: sqlite3.Connection | None = None
+        self._vacuum_owed = False
+        self._vacuum_after = float("-inf")
 
     def open(self, create: bool) -> bool:
         if self._connection and self._inode == self._find():  # What goes to a removed file is lost.
@@ -99,7 +103,19 @@ class SQLite:
         return self._connection.execute(sql, values).fetchall()
 
     def scrub(self) -> None:
-        with contextlib.suppress(sqlite3.OperationalError):  # The delete stands, and the last to close scrubs too.
+        """Deleted rows are zeroed, but copies stay in the log, and where rows once stood before they were moved."""
+        self._vacuum_owed = True
+        self._clean(vacuum=time.monotonic() >= self._vacuum_after)
+
+    def _clean(self, vacuum: bool) -> None:
+        with contextlib.suppress(sqlite3.Error, OSError):  # The delete stands, and closing tries again.
+            if vacuum and os.path.getsize(self._path) <= _VACUUM_BYTES:
+                start = time.monotonic()
+                self.execute("VACUUM")
+                self._vacuum_owed = False
+                # Many deletes in a row may spend a second on this, then a tenth of their time.
+                self._vacuum_after = max(self._vacuum_after, start - 10) + 10 * (time.monotonic() - start)
+        with contextlib.suppress(sqlite3.Error):
             for _ in range(4):
                 [(busy, _, _)] = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
                 if not busy:
@@ -107,9 +123,11 @@ class SQLite:
                 time.sleep(0.02)
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
+        if self._connection:
+            if self._vacuum_owed and not self._connection.in_transaction:
+                self._clean(vacuum=True)
+            self._connection.close()
+            self._connection, self._vacuum_owed = None, False
 
     def passing(self, error: Exception) -> bool:
         return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)

@@ -36,6 +36,7 @@ MIGRATIONS = [
 ]
 
 _ROWS = 100  # In one statement. Each statement costs a round trip, or a wait for the GIL.
+_PAGE = 1000  # Facts read as one value, since in SQLite each row can cost such a wait too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,11 +199,15 @@ def read(db: Database, run_id: str, hidden: bool) -> list[bytes] | None:
     row = _rows(db, [run_id], lock=False).get(run_id)
     if row is None or not row.facts or (row.hidden and not hidden):
         return None
-    found = db.execute("SELECT fact FROM toolturn_facts WHERE run = ? AND seq < ? ORDER BY seq", [run_id, row.facts])
-    if len(found) == row.facts:
-        return [fact.encode() for (fact,) in found]
+    some = "SELECT seq, fact FROM toolturn_facts WHERE run = ? AND seq >= ? AND seq < ? ORDER BY seq"
+    facts: list[bytes] = []
+    for start in range(0, row.facts, _PAGE):
+        [(text,)] = db.execute(f"SELECT {db.joined} FROM ({some}) AS f", [run_id, start, min(start + _PAGE, row.facts)])
+        facts += text.encode().split(b"\x1e") if text else []
+    if len(facts) == row.facts:
+        return facts
     again = _rows(db, [run_id], lock=False).get(run_id)
-    if again and again.created == row.created:  # It was not deleted between the two queries.
+    if again and again.created == row.created:  # It was not deleted meanwhile.
         raise Unusable(f"facts of run {run_id!r} are missing. Restore a backup, or delete the run.")
     return None
 
