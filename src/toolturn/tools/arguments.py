@@ -1,55 +1,117 @@
-"""Checks a value against a schema, for functions, raw schemas and typed answers alike.
+"""Checks a value against a schema: for functions, raw schemas and typed answers alike.
 
-A valid value is never touched. An invalid one is repaired only where the schema refuses it and it has one meaning.
+What comes out shares nothing with what went in. A valid value is equal to it; an invalid one goes to `repair`.
 """
 
-import json
-import re
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from typing import Any
 
 import jsonschema_rs
 
-from ..errors import ToolError
-from ..wire.json import JSON, decode, encode
-from .walk import rewrite
+from ..errors import DefinitionError, ToolError
+from ..wire.json import JSON, clean, decode, encode
+from .keys import Aliases
+from .phrases import compact, cut
+from .repair import MAX_PROBLEMS, Mended, Problem, Repair
+from .walk import MAX_DEPTH, levels, nests_deeper
 
-if TYPE_CHECKING:
-    from .keys import Aliases
-
-OWN_CHECK = "x-own-check"
-Path = tuple[str | int, ...]
-
-
-class Problem(NamedTuple):
-    path: Path
-    text: str
+MAX_BYTES = 10_000_000
 
 
-class Invalid(Exception):
-    def __init__(self, problems: list[Problem]) -> None:
-        self.problems = problems
-
-
-def describe(value: Any) -> str:
-    return json.dumps(value)[:60]
+def compile_schema(schema: Any, formats: bool = False, draft: Any = jsonschema_rs.Draft202012Validator) -> Any:
+    """A validator that never reads the network or a file."""
+    try:
+        return draft(schema, offline=True, validate_formats=formats)
+    except ValueError as error:
+        where = "/".join(map(str, getattr(error, "instance_path", ()))) or "its root"
+        reason = cut(str(error).split("\n")[0], 200)
+        raise DefinitionError(f"the schema is not JSON Schema at {where} ({reason}); correct it there") from None
 
 
 class Checker:
-    def __init__(self, schema: JSON) -> None:
-        self.validator = jsonschema_rs.validator_for(schema, offline=True)
+    """`schema` is 2020-12 with every reference into `$defs`. An `original` that it was made from has the last word."""
 
-    def repaired(self, value: Any) -> Any:
-        return value
+    def __init__(self, schema: JSON, shown: JSON, original: Any = None, formats: bool = False) -> None:
+        self._schema = schema
+        self._formats = formats
+        self._own = compile_schema(schema, formats)
+        self._original = original
+        self._is_valid = (original or self._own).is_valid
+        self._parts: dict[Any, Any] = {(id(schema), ()): self._own}
+        self.aliases = Aliases(shown, schema)
 
-    def check(self, value: Any, aliases: Any) -> tuple[Any, list[Problem]]:
-        value = decode(encode(value))
-        if aliases.sent:
-            value = aliases.back(value)
-        return value, [Problem(tuple(e.instance_path), e.message[:200]) for e in self.validator.iter_errors(value)]
+    def check(self, input: Any) -> Mended:
+        """A repaired copy of the input under its original keys, and the problems that remain."""
+        value = self._own_copy(input)
+        if self._is_valid(value):
+            return value, []
+        try:
+            value, problems = Repair(self._schema, self._fits, self.aliases).mend(value, self._schema)
+        except RecursionError:
+            return value, [Problem((), "does not fit the schema, and nests too deeply to say where")]
+        if self._original and not problems:
+            try:
+                self._original.validate(value)
+            except jsonschema_rs.ValidationError as error:  # What only its own draft forbids, such as 1.0 in Draft 4.
+                problems = [Problem(tuple(error.instance_path), cut(error.message, 200))]
+        return value, problems
+
+    def require_exact(self, input: Any) -> None:
+        """Refuses even what `check` would repair, as the API does with an example."""
+        value, problems = self.check(input)
+        if not problems and not self._is_valid(self._own_copy(input)):
+            problems = [Problem((), f"expected the schema's exact types and spelling: {cut(compact(value), 400)}")]
+        if problems:
+            raise self.refusal(problems)
+
+    def refusal(self, problems: list[Problem], title: str = "Invalid input:") -> ToolError:
+        lines = list(dict.fromkeys(f"- {self._place(p.path)}: {cut(p.text, 500)}" for p in problems))
+        if len(lines) > MAX_PROBLEMS:
+            lines[MAX_PROBLEMS:] = ["- and more"]
+        return ToolError(clean("\n".join([title, *lines])))
+
+    def _place(self, path: tuple[str | int, ...]) -> str:
+        steps = (
+            f"[{step}]" if isinstance(step, int) else "." + _key(self.aliases.sent.get(step, step)) for step in path
+        )
+        return cut("".join(steps).removeprefix("."), 300) or "(top level)"
+
+    def _own_copy(self, input: Any) -> Any:
+        return self.aliases.back(_copy(input), self._schema)
+
+    def _fits(self, value: Any, schema: Any, *keywords: str) -> bool:
+        """The verdict of a part of the schema, of some keywords of that part, or of a pattern."""
+        key = id(schema), keywords
+        if key not in self._parts:
+            part = {"pattern": schema} if isinstance(schema, str) else schema
+            if isinstance(part, dict):
+                part = {keyword: part[keyword] for keyword in keywords or part}
+                part["$defs"] = self._schema.get("$defs", {})
+            self._parts[key] = compile_schema(part, self._formats)
+        return self._parts[key].is_valid(value)  # type: ignore[no-any-return]
 
 
-def refusal(problems: list[Problem], aliases: Any) -> ToolError:
-    return ToolError("Invalid input:\n" + "\n".join(f"- {'.'.join(map(str, p.path))}: {p.text}" for p in problems))
+def _key(key: str) -> str:
+    return cut(key, 64) if key.isprintable() and key else compact(cut(key, 64))
+
+
+def _copy(input: Any) -> Any:
+    try:
+        data = encode(input)
+        if len(data) > MAX_BYTES:
+            raise ToolError(f"Invalid input: it is larger than {MAX_BYTES:,} bytes. Send less at a time.")
+        value = decode(data)
+        if (
+            len(data) > 2 * MAX_DEPTH
+            and data.count(b"[") + data.count(b"{") > MAX_DEPTH
+            and nests_deeper(value, MAX_DEPTH)
+        ):
+            raise RecursionError
+    except RecursionError:
+        raise ToolError(f"Invalid input: it nests deeper than {MAX_DEPTH} levels. Send something flatter.") from None
+    except (TypeError, ValueError) as error:
+        raise ToolError(f"Invalid input: it is not JSON ({cut(str(error), 200)}).") from None
+    # Encoding turns NaN into null, which would pass for an omitted value.
+    if value != input and any(type(v) is float and not math.isfinite(v) for level in levels(input) for v in level):
+        raise ToolError("Invalid input: it holds NaN or Infinity; expected finite numbers.")
+    return value

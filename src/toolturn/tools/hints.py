@@ -4,12 +4,16 @@ Hints made of JSON's own types are read here, because importing pydantic would c
 time. All others go to `models`.
 """
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from ..wire.json import JSON
+from ..wire.json import JSON, encode
+from .repair import OWN_CHECK, Problem
+from .walk import DEFS, nodes, rewrite, types_of
 
 Convert = Callable[[Any], Any] | None
 
@@ -24,17 +28,45 @@ class Shape:
     is_model: bool = False
     """`convert` is pydantic's: it has checks of its own, and takes any value."""
 
+    def converted(self, value: Any, problems: list[Problem], *path: str) -> Any:
+        """The Python value for the part at `path`. Adds to `problems` what the schema could not find."""
+        known = [p.path[len(path) :] for p in problems if p.path[: len(path)] == path] if problems else ()
+        if not self.convert or (known and not self.is_model):
+            return value
+        try:
+            return self.convert(value)
+        except OverflowError:
+            found = [Problem((), "a number is too large")]
+        except Invalid as error:
+            found = [p for p in error.problems if not p.wrong_kind and not any(_overlap(p.path, k) for k in known)]
+            found = found if found or known else error.problems
+        except Exception:
+            if not known:
+                raise
+            return value  # The user's validator tripped over what is already reported.
+        problems += [Problem((*path, *problem.path), problem.text) for problem in found]
+        return value
 
-def shape_of(hint: Any, names: Callable[[], dict[str, Any]] = dict) -> Shape:
-    """`names` gives the local names that forward references inside the hint may use."""
-    if found := _plain(hint):
+
+class Invalid(Exception):
+    def __init__(self, problems: list[Problem]) -> None:
+        self.problems = problems
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    return all(a == b for a, b in zip(one, other, strict=False))
+
+
+def shape_of(hint: Any, names: Mapping[str, Any]) -> Shape:
+    """`names` holds the local names that forward references inside the hint may use."""
+    if found := plain_shape(hint):
         return found
     from .models import model_shape
 
     return model_shape(hint, names)
 
 
-def _plain(hint: Any) -> Shape | None:
+def plain_shape(hint: Any) -> Shape | None:
     if hint is Any or hint is object:
         return Shape({})
     if isinstance(hint, type) and hint in JSON_TYPES:
@@ -43,20 +75,26 @@ def _plain(hint: Any) -> Shape | None:
     origin, args = get_origin(hint) or hint, get_args(hint)
     if origin is Literal and all(type(value) is str for value in args):
         return Shape({"type": "string", "enum": list(args)})
-    if origin is Annotated and all(isinstance(note, str) for note in args[1:]) and (inner := _plain(args[0])):
+    if origin is Annotated and all(isinstance(note, str) for note in args[1:]) and (inner := plain_shape(args[0])):
         return Shape(inner.schema | {"description": args[-1]}, inner.convert)
-    if origin is list and (inner := _plain(args[0] if args else Any)):
-        item = inner.convert
-        schema = {"type": "array", "items": inner.schema} if inner.schema else {"type": "array"}
-        return Shape(schema, item and (lambda values: [item(value) for value in values]))
-    if origin is dict and (not args or args[0] is str) and (inner := _plain(args[-1] if args else Any)):
-        item = inner.convert
-        schema = {"type": "object", "additionalProperties": inner.schema or True}
-        return Shape(schema, item and (lambda values: {key: item(value) for key, value in values.items()}))
+    if origin is list and (inner := plain_shape(args[0] if args else Any)):
+        return _list_of(inner.schema, inner.convert)
+    if origin is dict and (not args or args[0] is str) and (inner := plain_shape(args[-1] if args else Any)):
+        return _dict_of(inner.schema, inner.convert)
     if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
-        inner = _plain(args[args[0] is NoneType])
+        inner = plain_shape(args[args[0] is NoneType])
         return inner and or_null(inner)
     return None
+
+
+def _list_of(item: JSON, convert: Convert) -> Shape:
+    schema = {"type": "array", "items": item} if item else {"type": "array"}
+    return Shape(schema, convert and (lambda values: [convert(value) for value in values]))
+
+
+def _dict_of(item: JSON, convert: Convert) -> Shape:
+    schema = {"type": "object", "additionalProperties": item or True}
+    return Shape(schema, convert and (lambda values: {key: convert(value) for key, value in values.items()}))
 
 
 def or_null(shape: Shape) -> Shape:
@@ -74,6 +112,56 @@ def merge_union(schema: JSON) -> JSON:
     if len(members) == 2 and members[1] == {"type": "null"} and "description" in members[0]:
         members = [dict(members[0]), members[1]]
         rest = {"description": members[0].pop("description")} | rest
-    if all(member.keys() == {"type"} and isinstance(member["type"], str) for member in members):
-        return {"type": list(dict.fromkeys(member["type"] for member in members))} | rest
+    if all(member.keys() == {"type"} for member in members):
+        return {"type": list(dict.fromkeys(name for member in members for name in types_of(member)))} | rest
     return {"anyOf": members} | rest
+
+
+def lean(schema: JSON, defs: JSON) -> JSON:
+    """The schema with its definitions. One that is used once is inlined, unless a description would be lost."""
+    uses = Counter(node.get("$ref") for node in nodes(schema | {"$defs": defs}))
+    kept: JSON = {}
+
+    def inline(node: JSON) -> JSON:
+        if "$ref" not in node:
+            return node
+        name = node["$ref"].removeprefix(DEFS)
+        if uses[node["$ref"]] == 1 and not ("description" in node and "description" in defs[name]):
+            return rewrite(defs[name], inline) | {key: value for key, value in node.items() if key != "$ref"}  # type: ignore[no-any-return]
+        if name not in kept:
+            kept[name] = {}
+            kept[name] = rewrite(defs[name], inline)
+        return node
+
+    out: JSON = rewrite(schema, inline)
+    return out | {"$defs": kept} if kept else out
+
+
+def shown_and_checked(schema: JSON) -> tuple[JSON, JSON]:
+    """A schema that pydantic had a part in, as the model sees it and as it is checked before pydantic runs."""
+
+    def checked(node: JSON) -> JSON:
+        node.pop("pattern", None)  # Pydantic applies it, in its own dialect and with its flags.
+        if node.get("format") in ("date", "date-time"):
+            node["pattern"] = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"  # Pydantic would read "2024" as seconds since 1970.
+        return node
+
+    shown = rewrite(schema, lambda node: {key: value for key, value in node.items() if key != OWN_CHECK})
+    return shown, rewrite(schema, checked)
+
+
+def jsonable(value: Any) -> Any:
+    """A copy made of JSON's types, with sets in an order that no hash seed changes. Raises `ValueError` if none."""
+    if value is None or type(value) in JSON_TYPES:
+        if type(value) is float and not math.isfinite(value):
+            raise ValueError(f"JSON has no {value}")
+        return value
+    if isinstance(value, Mapping):
+        return {key if type(key) is str else str(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(jsonable, value), key=encode)
+    from .models import dumped
+
+    return jsonable(dumped(value))

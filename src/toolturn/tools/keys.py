@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ToolError
 from ..wire.json import JSON
-from .walk import in_place, nodes, rewrite
+from .walk import in_place, item_schema, map_children, nodes
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 _KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
@@ -33,37 +33,41 @@ def _with_digest(stem: str, name: str) -> str:
 
 
 class Aliases:
-    """`schema` is the given one with legal property keys; `back` and `forth` rename the keys of a value."""
+    """`schema` is `shown` with legal property keys. `whole` is what `shown` was folded from, with all its `$defs`."""
 
-    def __init__(self, schema: JSON) -> None:
-        self._original = schema
+    def __init__(self, shown: JSON, whole: JSON) -> None:
+        self._original = whole
         self.sent: dict[str, str] = {}
-        names = {name for node in nodes(schema) for name in _keys(node)}
-        illegal = {key for node in nodes(schema) for key in node.get("properties", ()) if not _KEY.fullmatch(key)}
+        objects = nodes(shown)
+        illegal = {key for node in objects for key in node.get("properties", ()) if not _KEY.fullmatch(key)}
+        names = {name for node in objects for name in _keys(node)} if illegal else set()
         for key in sorted(illegal):
             alias = _readable(key, _KEY)
             while alias in names or not _KEY.fullmatch(alias):
                 alias = _with_digest(alias, key + alias)
             names.add(alias)
             self.sent[key] = alias
-        self.schema: JSON = rewrite(schema, self._rename_schema) if self.sent else schema
+        self.schema: JSON = self._rename_schema(shown) if self.sent else shown
 
-    def back(self, value: Any) -> Any:
-        """The value with the original keys."""
-        return self._rename(value, [self._original], {alias: key for key, alias in self.sent.items()})
+    def back(self, value: Any, schema: JSON) -> Any:
+        """The value of that part of the schema, with the original keys."""
+        return self._rename(value, [schema], {alias: key for key, alias in self.sent.items()}) if self.sent else value
 
     def forth(self, value: Any) -> Any:
         """The value with the keys that the model knows."""
         return self._rename(value, [self._original], self.sent) if self.sent else value
 
-    def _rename_schema(self, node: JSON) -> JSON:
+    def _rename_schema(self, before: JSON) -> JSON:
         def sent(key: str) -> str:
             return self.sent.get(key, key)
 
-        before = dict(node)
+        node = map_children(before, self._rename_schema)
         for keyword in ("default", "const"):
             if keyword in node:
                 node[keyword] = self._rename(node[keyword], [before], self.sent)
+        for keyword in ("enum", "examples"):
+            if keyword in node:
+                node[keyword] = [self._rename(value, [before], self.sent) for value in node[keyword]]
         for keyword in ("properties", "dependentSchemas", "dependentRequired"):
             if keyword in node:
                 node[keyword] = {sent(key): value for key, value in node[keyword].items()}
@@ -82,7 +86,11 @@ class Aliases:
         if not isinstance(value, dict | list) or not (found := list(in_place(self._original, schemas))):
             return value
         if isinstance(value, list):
-            return [self._rename(item, [_item(n, i) for n in found], names) for i, item in enumerate(value)]
+            contained = [node.get("contains") for node in found]
+            return [
+                self._rename(item, [item_schema(node, index) for node in found] + contained, names)
+                for index, item in enumerate(value)
+            ]
         declared = {key for node in found for key in _keys(node)}
         out = {}
         for key, item in value.items():
@@ -96,11 +104,6 @@ class Aliases:
 
 def _keys(node: JSON) -> list[str]:
     return [*node.get("properties", ()), *node.get("required", ())]
-
-
-def _item(node: JSON, index: int) -> Any:
-    first = node.get("prefixItems", ())
-    return first[index] if index < len(first) else node.get("items", node.get("contains"))
 
 
 def _member(node: JSON, key: str) -> list[Any]:

@@ -2,51 +2,85 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from enum import Enum
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from ..errors import DefinitionError
 from ..wire.json import JSON, encode
 from . import docstrings
-from .arguments import OWN_CHECK, Invalid, Problem, describe
-from .hints import Shape, merge_union
+from .hints import Invalid, Shape, jsonable, merge_union
+from .phrases import cut, describe
+from .repair import MAX_PROBLEMS, OWN_CHECK, Problem
 from .walk import rewrite
 
+_SHAPE_ERRORS = ("_type", "missing", "literal_error", "enum", "extra_forbidden")
+_lock = threading.RLock()
 
-def model_shape(hint: Any, names: Callable[[], dict[str, Any]]) -> Shape:
+
+def model_shape(hint: Any, names: Mapping[str, Any]) -> Shape:
     try:
-        adapter = _class_adapter(hint) if isinstance(hint, type) else _adapter(hint)
-        if not adapter.pydantic_complete:
-            adapter.rebuild(_types_namespace=names())
+        with _any_typed_dict():
+            adapter = _class_adapter(hint) if isinstance(hint, type) else TypeAdapter(hint)
+            if not adapter.pydantic_complete:
+                adapter.rebuild(_types_namespace=dict(names))
         return _class_shape(adapter) if isinstance(hint, type) else _shape(adapter)
     except Exception as error:  # A class's own schema hooks may raise anything.
         reason = str(error).split("\n")[0].split(". Set `arbitrary")[0]
         raise DefinitionError(
-            f"{getattr(hint, '__name__', hint) if isinstance(hint, type) else hint} cannot be given as JSON ({reason}). "
+            f"{hint.__name__ if isinstance(hint, type) else hint} cannot be given as JSON ({reason}). "
             "Use JSON types, a dataclass or a pydantic model, and pass live objects through a Context parameter"
         ) from error
 
 
-def _adapter(hint: Any) -> TypeAdapter[Any]:
+@contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, which only lacks a way to inherit pydantic's settings."""
+    generator = vars(sys.modules["pydantic._internal._generate_schema"])
+    with _lock:
+        before, generator["_SUPPORTS_TYPEDDICT"] = generator.get("_SUPPORTS_TYPEDDICT"), True
+        try:
+            yield
+        finally:
+            generator["_SUPPORTS_TYPEDDICT"] = before
+
+
+def split_field(hint: Any, default: Any) -> tuple[Any, JSON, FieldInfo]:
+    """A parameter that uses `Annotated` or `Field`, as a hint, the keywords that only describe it, and the rest."""
     if get_origin(hint) is Annotated:
         inner, *notes = get_args(hint)
         hint = Annotated[inner, *[Field(description=note) if isinstance(note, str) else note for note in notes]]
-    return TypeAdapter(hint)
+    if default is Parameter.empty:
+        info = FieldInfo.from_annotation(hint)
+    else:
+        info = FieldInfo.from_annotated_attribute(hint, default)
+    checks = list(info.metadata)
+    if info.discriminator or info.json_schema_extra:
+        extra = info.json_schema_extra
+        extra = extra if callable(extra) else jsonable(extra)
+        checks.append(Field(discriminator=info.discriminator, json_schema_extra=extra))
+    keywords = {"description": info.description, "examples": jsonable(info.examples)}
+    hint = Annotated[info.annotation, *checks] if checks else info.annotation
+    return hint, {key: value for key, value in keywords.items() if value}, info
 
 
 def _shape(adapter: TypeAdapter[Any]) -> Shape:
-    schema = rewrite(adapter.json_schema(schema_generator=_Generator), _tidy)
-    defs = schema.pop("$defs", {})
+    # This form leaves a class as a reference, so that two parameters can share it.
+    schemas, shared = TypeAdapter.json_schemas([(0, "validation", adapter)], schema_generator=_Generator)
+    schema, defs = rewrite(schemas[0, "validation"], _tidy), rewrite(shared, _tidy).get("$defs", {})
     return Shape(schema, functools.partial(_convert, adapter.validator.validate_json), defs, is_model=True)
 
 
 # Only classes are remembered: `A | B` equals `B | A`, so other hints would take the order of whichever came first.
-_class_adapter = functools.lru_cache(512)(_adapter)
+_class_adapter = functools.lru_cache(512)(lambda cls: TypeAdapter(cls))
 _class_shape = functools.lru_cache(512)(_shape)
 
 
@@ -70,7 +104,10 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def encode_default(self, dft: Any) -> Any:
-        return jsonable(dft)
+        try:
+            return jsonable(dft)
+        except ValueError as error:
+            raise PydanticSerializationError(str(error)) from None  # The default is then left out.
 
     def model_schema(self, schema: Any) -> JSON:
         return _class_schema(super().model_schema(schema), schema)
@@ -80,9 +117,6 @@ class _Generator(GenerateJsonSchema):
 
     def typed_dict_schema(self, schema: Any) -> JSON:
         return _class_schema(super().typed_dict_schema(schema), schema)
-
-    def enum_schema(self, schema: Any) -> JSON:
-        return super().enum_schema(schema)
 
     def tagged_union_schema(self, schema: Any) -> JSON:
         # The tags already exclude each other, and strict mode has no oneOf.
@@ -112,10 +146,17 @@ def _class_schema(out: JSON, schema: Any) -> JSON:
     description, fields = docstrings.parse(out.pop("description", None) or _dataclass_doc(cls))
     if description:
         out["description"] = description
-    for name, text in fields.items():
-        info = cls.model_fields.get(name) if isinstance(cls, type) and issubclass(cls, BaseModel) else None
-        if (key := (info and info.alias) or name) in out["properties"] and text:
-            out["properties"][key].setdefault("description", text)
+    infos: dict[str, FieldInfo] = getattr(cls, "__pydantic_fields__", {})
+    for name in infos | fields:
+        info = infos.get(name) or FieldInfo()
+        inner = out["properties"].get(info.alias or name, {})
+        if fields.get(name):
+            inner.setdefault("description", fields[name])
+        # Pydantic has listed any set in these in the order of its hashes.
+        if isinstance(info.json_schema_extra, dict):
+            inner.update(jsonable(info.json_schema_extra))
+        if info.examples:
+            inner["examples"] = jsonable(info.examples)
     return out
 
 
@@ -124,18 +165,14 @@ def _dataclass_doc(cls: Any) -> str | None:
     return None if not doc or doc.startswith(f"{cls.__name__}(") else doc  # The latter is made up by @dataclass.
 
 
-def jsonable(value: Any) -> Any:
-    """A default as JSON, with sets in an order that no hash seed changes."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(jsonable, value), key=encode)
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, dict):
-        return to_jsonable_python({key: jsonable(item) for key, item in value.items()})
+def dumped(value: Any) -> Any:
+    """One step from an object toward JSON, which leaves the sets inside it for the caller to order."""
     if isinstance(value, BaseModel):
-        return jsonable(value.model_dump(by_alias=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Enum):
-        return jsonable(dataclasses.asdict(value))
+        return value.model_dump(by_alias=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Iterator):
+        raise ValueError("reading an iterator would use it up")
     return to_jsonable_python(value)
 
 
@@ -143,16 +180,20 @@ def _convert(validate: Callable[[bytes], Any], value: Any) -> Any:
     try:
         return validate(encode(value))  # As JSON, so that a strict model takes a date as a string.
     except ValidationError as error:
-        raise Invalid([_problem(item, value) for item in error.errors(include_url=False)]) from None
+        errors = error.errors(include_url=False, include_input=False, include_context=False)
+        problems = [_problem(item, value) for item in errors[: 50 * MAX_PROBLEMS]]
+        raise Invalid(problems) from None
 
 
 def _problem(error: Any, value: Any) -> Problem:
+    missing = error["loc"][-1:] if error["type"].startswith("missing") else ()
+    steps = error["loc"][: -1 if missing else None]
     path = []
-    for step in error["loc"]:  # Steps that lead nowhere in the value name a union's member.
+    for step in steps:  # A step that leads nowhere in the value names a member of a union.
         if (isinstance(value, dict) and step in value) or (isinstance(value, list) and step in range(len(value))):
             path.append(step)
             value = value[step]
-    if error["type"] == "missing":
-        return Problem((*path, error["loc"][-1]), "required, but missing")
+    other_member = len(path) < len(steps) and error["type"].endswith(_SHAPE_ERRORS)
     text = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return Problem(tuple(path), f"{text}, got {describe(value)}")
+    text = "required, but missing" if missing else f"{cut(text, 400)}, got {describe(value)}"
+    return Problem((*path, *missing), text, other_member)

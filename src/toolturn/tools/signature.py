@@ -4,171 +4,152 @@ The model can set exactly the parameters that the schema shows: never a `Context
 """
 
 import copy
-import functools
-import inspect
-import math
+import dataclasses
 import sys
-import typing
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import is_dataclass
+from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
+from contextlib import suppress
 from inspect import Parameter
-from types import FrameType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, get_origin
 
 from ..errors import DefinitionError
 from ..wire.json import JSON
 from . import docstrings
-from .arguments import OWN_CHECK, Checker, Invalid, Problem, refusal
+from .arguments import Checker
 from .context import Context
-from .hints import JSON_TYPES, Convert, Shape, or_null, shape_of
-from .keys import Aliases
-from .walk import DEFS, rewrite
+from .functions import Function
+from .hints import Shape, jsonable, lean, or_null, plain_shape, shape_of, shown_and_checked
+from .walk import DEFS, rewrite, types_of
 
 
 class Signature:
-    toolset = builtin = False
-    extra = None
+    toolset = False
+    builtin = None
 
-    def __init__(self, function: Any) -> None:
-        if not callable(function) and not isinstance(function, classmethod):
-            raise DefinitionError(
-                f"A tool must be a function, not a {type(function).__name__}. For a name, write @tool(name=...); "
-                "for a JSON definition, use Tool.from_definition(definition, handler)"
-            )
-        inner, bound = _innermost(function)
-        self.name: str = _name(function)
-        self.description, described = docstrings.parse(_docstring(function, inner))
+    def __init__(self, callable: Any, name: str | None) -> None:
+        function = Function(callable)
+        self.name, self.is_method = function.name, function.is_method
+        self.extra: JSON = {}
+        label = f"Tool {name or self.name!r}"
+        if isinstance(callable, type):
+            raise DefinitionError(f"{label} is a class; pass an instance, or a function that takes it")
+        if function.is_generator:
+            raise DefinitionError(f"{label} is a generator; return its result, and report steps with Context.progress")
+        parsed = [docstrings.parse(text) for text in dict.fromkeys(function.docstrings)]
+        self.description = parsed[0][0]
+        described = {key: text for _, texts in reversed(parsed) for key, text in texts.items()}
         self._contexts: list[str] = []
-        self._positional: list[str] = []
+        self._positional = [p.name for p in function.parameters if p.kind is Parameter.POSITIONAL_ONLY]
         self._defaults: dict[str, Callable[[], Any]] = {}
+        self._renamed: dict[str, str] = {}
         self._shapes: dict[str, Shape] = {}
-        self._required: list[str] = []
-        parameters = parameters_of(function, self.name)
-        self.is_method = _is_method(function, parameters)
-        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
-            self._refuse_generator(function, inner)
-        for parameter in parameters[self.is_method :]:
+        self._properties: JSON = {}
+        self._defs: JSON = {}
+        for parameter in function.parameters:
             try:
-                if parameter.name not in bound:
-                    self._add(parameter, inner, described.get(parameter.name))
+                self._add(parameter, function, described.get(parameter.name))
             except DefinitionError as error:
-                raise DefinitionError(f"Tool {self.name!r}, parameter {parameter.name!r}: {error}") from error.__cause__
+                raise DefinitionError(f"{label}, parameter {parameter.name!r}: {error}") from error.__cause__
         self.takes_context = bool(self._contexts)
-        self._checked = object_schema(self._shapes, self._required)
-        self._converts = [(name, shape) for name, shape in self._shapes.items() if shape.convert]
-        has_models = any(shape.is_model for shape in self._shapes.values())
-        self.schema = self.legal_schema = rewrite(self._checked, _unmarked) if has_models else self._checked
+        self.schema, self._checked = self._schemas()
 
-    def _refuse_generator(self, function: Any, inner: Any) -> None:
-        if function is inner:
-            raise DefinitionError(
-                f"Tool {self.name!r} is a generator; return its result, and report steps with Context.progress"
-            )
+    def checker(self, strict: bool) -> Checker:
+        return Checker(self._checked, self.schema)
 
-    def _add(self, parameter: Parameter, inner: Any, description: str | None) -> None:
-        name, default = parameter.name, parameter.default
-        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-            raise DefinitionError(
-                "*args and **kwargs have no schema; name each parameter, or take a list or a dict "
-                "(a decorator needs functools.wraps)"
-            )
-        if parameter.kind is Parameter.POSITIONAL_ONLY:
-            self._positional.append(name)
-        if is_context(parameter.annotation, inner):
-            self._contexts.append(name)
-            return
-        shape = shape_of(_evaluate(parameter.annotation, inner), lambda: _local_names(inner))
-        schema = dict(shape.schema)
-        if description:
-            schema["description"] = description
-        if default is Parameter.empty:
-            self._required.append(name)
-        else:
-            self._defaults[name] = lambda: default
-        self._shapes[name] = Shape(schema, shape.convert, shape.defs, shape.is_model)
-
-    @functools.cached_property
-    def checker(self) -> Checker:
-        return Checker(self._checked)
-
-    def validate(self, input: Any, aliases: Aliases) -> dict[str, Any]:
-        arguments, problems = self.checker.check(input, aliases)
-        for name, shape in self._converts:
-            if not problems and name in arguments:
-                try:
-                    arguments[name] = shape.convert(arguments[name])
-                except Invalid as error:
-                    problems += [Problem((name, *path), text) for path, text in error.problems]
+    def validate(self, input: Any, checker: Checker) -> dict[str, Any]:
+        arguments: dict[str, Any]
+        arguments, problems = checker.check(input)
+        if problems and not isinstance(arguments, dict):
+            raise checker.refusal(problems)
+        for key, shape in self._shapes.items():
+            if key in arguments:
+                arguments[key] = shape.converted(arguments[key], problems, key)
         if problems:
-            raise refusal(problems, aliases)
-        for name, default in self._defaults.items():
-            if name not in arguments:
-                arguments[name] = default()
-        return arguments
+            raise checker.refusal(problems)
+        for key, default in self._defaults.items():
+            if key not in arguments:
+                arguments[key] = default()
+        return {self._renamed.get(key, key): value for key, value in arguments.items()} if self._renamed else arguments
 
     def invoke(self, function: Any, arguments: dict[str, Any], ctx: Context[Any] | None) -> Any:
         keywords = arguments | dict.fromkeys(self._contexts, ctx)
         return function(*[keywords.pop(name) for name in self._positional], **keywords)
 
+    def _add(self, parameter: Parameter, function: Function, description: str | None) -> None:
+        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            raise DefinitionError(
+                "*args and **kwargs have no schema; name each parameter, or take a list or a dict "
+                "(a decorator needs functools.wraps)"
+            )
+        key, default, hint = parameter.name, parameter.default, function.hint(parameter.annotation)
+        if hint is Context:
+            self._contexts.append(key)
+            return
+        keywords: JSON = {}
+        if _uses_field(hint, default):
+            from .models import split_field
 
-def object_schema(shapes: dict[str, Shape], required: list[str]) -> JSON:
-    schema: JSON = {"type": "object", "properties": {name: shape.schema for name, shape in shapes.items()}}
-    if required:
-        schema["required"] = required
-    schema["additionalProperties"] = False
-    if defs := {name: value for shape in shapes.values() for name, value in shape.defs.items()}:
-        schema["$defs"] = defs
-    return schema
+            hint, keywords, info = split_field(hint, default)
+            default = Parameter.empty if info.is_required() or info.default_factory else info.default
+            if info.alias:
+                key, self._renamed[info.alias] = info.alias, key
+            if info.default_factory:
+                self._defaults[key] = info.default_factory  # type: ignore[assignment]
+        if key in self._properties:
+            raise DefinitionError(f"another parameter is also called {key!r}; change the alias")
+        shape = shape_of(hint, function.names)
+        if default is None and not _takes_null(shape.schema):  # As in `limit: int = None`.
+            shape = or_null(shape)
+        schema = self._adopt(shape) | keywords
+        if description:
+            schema.setdefault("description", description)
+        if default is not Parameter.empty:
+            self._defaults[key] = _fresh(default)
+            if default is not None:
+                with suppress(ValueError):  # A sentinel, say: the model need not see it.
+                    schema["default"] = jsonable(default)
+        self._properties[key] = schema
+        if shape.convert:
+            self._shapes[key] = shape
+
+    def _adopt(self, shape: Shape) -> JSON:
+        """The shape's schema, its definitions now ours. Two classes may have one name."""
+        schema, defs = shape.schema, shape.defs
+        if any(self._defs.get(name, value) != value for name, value in defs.items()):
+            prefix = f"{len(self._properties)}."
+
+            def move(node: JSON) -> JSON:
+                return node | {"$ref": node["$ref"].replace(DEFS, DEFS + prefix)} if "$ref" in node else node
+
+            schema, defs = rewrite(schema, move), {prefix + name: rewrite(d, move) for name, d in defs.items()}
+        self._defs |= defs
+        return schema
+
+    def _schemas(self) -> tuple[JSON, JSON]:
+        schema: JSON = {"type": "object", "properties": self._properties}
+        if required := [key for key in self._properties if key not in self._defaults]:
+            schema["required"] = required
+        schema["additionalProperties"] = False
+        if any(shape.is_model for shape in self._shapes.values()):
+            return shown_and_checked(lean(schema, self._defs))
+        return schema, schema
 
 
-def _unmarked(node: JSON) -> JSON:
-    node.pop(OWN_CHECK, None)
-    return node
+def _uses_field(hint: Any, default: Any) -> bool:
+    if get_origin(hint) is Annotated and not plain_shape(hint):
+        return True
+    fields = sys.modules.get("pydantic.fields")  # No `Field` can exist before that is imported.
+    return fields is not None and isinstance(default, fields.FieldInfo)
 
 
-def parameters_of(function: Any, name: str) -> list[Parameter]:
-    return list(inspect.signature(function).parameters.values())
+def _takes_null(schema: JSON) -> bool:
+    return (
+        "null" in types_of(schema) or None in schema.get("enum", ()) or any(map(_takes_null, schema.get("anyOf", ())))
+    )
 
 
-def _is_method(function: Any, parameters: list[Parameter]) -> bool:
-    return bool(parameters) and parameters[0].name in ("self", "cls") and inspect.isfunction(function)
-
-
-def _innermost(function: Any) -> tuple[Any, set[str]]:
-    bound: set[str] = set()
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        bound |= function.keywords.keys()
-        function = function.func
-    return function, bound
-
-
-def _name(function: Any) -> str:
-    inner = _innermost(function)[0]
-    return getattr(inner, "__name__", type(inner).__name__)
-
-
-def _docstring(function: Any, inner: Any) -> str | None:
-    return inner.__doc__
-
-
-def _local_names(inner: Any) -> dict[str, Any]:
-    return {}
-
-
-def _evaluate(hint: Any, inner: Any) -> Any:
-    if hint is Parameter.empty:
-        return Any
-    holder = SimpleNamespace(__annotations__={"hint": hint})
-    return typing.get_type_hints(holder, getattr(inner, "__globals__", {}), include_extras=True)["hint"]
-
-
-def is_context(hint: Any, inner: Any) -> bool:
-    hint = _evaluate(hint, inner)
-    return (get_origin(hint) or hint) is Context
-
-
-def is_async(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+def _fresh(default: Any) -> Callable[[], Any]:
+    """Data is copied for each call, so that none sees what another did to it. A sentinel keeps its identity."""
+    is_data = isinstance(default, MutableSequence | MutableMapping | MutableSet | tuple)
+    if is_data or dataclasses.is_dataclass(default) or hasattr(default, "model_dump"):
+        return lambda: copy.deepcopy(default)
+    return lambda: default

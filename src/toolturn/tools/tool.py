@@ -10,10 +10,13 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from ..errors import DefinitionError, ToolError
-from ..wire.json import JSON, clean, plain
+from ..wire.json import JSON, plain
+from .arguments import Checker
 from .context import Context
-from .keys import Aliases, tool_name
-from .signature import Signature, is_async
+from .functions import is_async, layers
+from .hints import jsonable
+from .keys import tool_name
+from .signature import Signature
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -38,6 +41,7 @@ class Options(TypedDict, total=False):
 
 
 _FLAGS = ("read_only", "idempotent", "approval", "exclusive", "strict", "background", "defer")
+_NOTHING: Any = object()
 _SENT = ("allowed_callers", "eager_input_streaming", "cache_control")
 
 
@@ -52,7 +56,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "description": (lambda v: v is None or isinstance(v, str), "a string"),
     "timeout": (lambda v: v is None or (type(v) in (int, float) and v > 0), "a positive number of seconds"),
     "input_examples": (lambda v: v is None or _list_of(dict, v), "a list of inputs, each a dict"),
-    "allowed_callers": (lambda v: v is None or _list_of(str, v), 'a list such as ["direct"]'),
+    "allowed_callers": (
+        lambda v: v is None or (_list_of(str, v) and all(c == "direct" or c.startswith("code_execution_") for c in v)),
+        'a list of "direct" and versions of code execution, such as "code_execution_20260120"',
+    ),
     "eager_input_streaming": (lambda v: v is None or isinstance(v, bool), "True or False"),
     "cache_control": (lambda v: v is None or (isinstance(v, dict) and "type" in v), '{"type": "ephemeral"}'),
 }
@@ -84,10 +91,12 @@ class Tool(Generic[P, R]):
     _source: Any
     """A `Signature` or a `RawTool`: what knows the schema, checks the input and passes it to the function."""
     _options: dict[str, Any]
-    _aliases: Aliases
+    _checker: Checker
 
     def __init__(self, function: Callable[P, R], /, **options: Unpack[Options]) -> None:
-        self._define(function, Signature(function), options)
+        # A partial or a decorator over a tool must not shed its approval.
+        inner = next((layer._options for layer in layers(function) if isinstance(layer, Tool)), {})
+        self._define(function, Signature(function, options.get("name")), inner | {"input_examples": None} | options)
 
     @staticmethod
     def from_definition(
@@ -96,7 +105,7 @@ class Tool(Generic[P, R]):
         """A tool from an Anthropic, OpenAI or MCP definition. The handler gets the validated input as one dict."""
         from .raw import RawTool
 
-        source = RawTool(definition, handler)
+        source = RawTool(definition, handler, options.get("name"))
         return Tool.__new__(Tool)._define(handler, source, source.options | options)
 
     def with_options(self, **options: Unpack[Options]) -> Self:
@@ -105,7 +114,7 @@ class Tool(Generic[P, R]):
 
     def validate(self, input: Any) -> dict[str, Any]:
         """The arguments that `input` stands for, or a `ToolError` that lists its problems."""
-        return self._source.validate(input, self._aliases)  # type: ignore[no-any-return]
+        return self._source.validate(input, self._checker)  # type: ignore[no-any-return]
 
     def invoke(self, arguments: dict[str, Any], ctx: Context[Any] | None = None) -> Any:
         """Call the function with validated arguments. An async one gives its coroutine."""
@@ -136,6 +145,9 @@ class Tool(Generic[P, R]):
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
@@ -157,10 +169,10 @@ class Tool(Generic[P, R]):
             takes_context=source.takes_context,
             _function=function,
             _source=source,
-            _options=dict(options),
+            _options={key: value if callable(value) else copy.deepcopy(value) for key, value in options.items()},
         )
         try:
-            vars(self).update(name=self._legal_name())
+            vars(self).update(name=self._legal_name(), _checker=source.checker(self.strict))
             vars(self).update(definition=self._make_definition())
         except DefinitionError as error:
             raise DefinitionError(f"Tool {name!r}: {error}") from None
@@ -177,38 +189,42 @@ class Tool(Generic[P, R]):
 
     def _make_definition(self) -> JSON:
         source, options = self._source, self._options
-        vars(self).update(_aliases=Aliases(source.legal_schema))
         definition: JSON = {"name": self.name}
         if source.builtin:
-            definition = source.builtin_definition(options)
+            if self.name != source.name or options.get("description"):
+                raise DefinitionError("the API fixes the name and description of its own tools; leave them out")
+            definition = dict(source.builtin)
         else:
             if description := source.description if options.get("description") is None else options["description"]:
-                definition["description"] = clean(description)
-            definition["input_schema"] = self._sent_schema()
+                definition["description"] = description
+            definition |= {"input_schema": self._sent_schema(), **source.extra}
         if self.strict:
             definition["strict"] = True
         if options.get("input_examples"):
+            if self.toolset:
+                raise DefinitionError("the API takes no input_examples for a toolset; leave them out")
             definition["input_examples"] = [self._example(*pair) for pair in enumerate(options["input_examples"])]
         definition.update((key, options[key]) for key in _SENT if options.get(key) is not None)
-        return plain(source.extra | definition if source.extra else definition)  # type: ignore[no-any-return]
+        return plain(definition)  # type: ignore[no-any-return]
 
     def _sent_schema(self) -> JSON:
         if not self.strict:
-            return self._aliases.schema
+            return self._checker.aliases.schema
         if set(self._options.get("allowed_callers") or ()) - {"direct"}:
             raise DefinitionError("the API cannot call a strict tool from code; drop strict or allowed_callers")
         from .strict import Inexpressible, strict_schema
 
         try:
-            return strict_schema(self._aliases.schema)
+            return strict_schema(self._checker.aliases.schema)
         except Inexpressible as error:
             raise DefinitionError(f"{error}, or drop strict=True (input is validated here either way)") from None
 
     def _example(self, index: int, example: JSON) -> Any:
         try:
-            sent = self._aliases.forth(self._source.checker.repaired(plain(example)))
+            sent = self._checker.aliases.forth(jsonable(example))
+            self._checker.require_exact(sent)
             self.validate(sent)
-        except (ToolError, TypeError) as error:
+        except (ToolError, ValueError) as error:
             raise DefinitionError(f"input_examples[{index}] is not a valid input; correct it. {error}") from None
         return sent
 
@@ -226,9 +242,9 @@ def _check_options(name: str, options: Mapping[str, Any]) -> None:
 def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
 @overload
 def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Any = None, /, **options: Unpack[Options]) -> Any:
+def tool(function: Any = _NOTHING, /, **options: Unpack[Options]) -> Any:
     """Make a `Tool` of a function: its signature gives the schema and its docstring the descriptions."""
-    if function is None:
+    if function is _NOTHING:
         _check_options(options.get("name") or "@tool", options)
         return functools.partial(tool, **options)
     if isinstance(function, MethodType) and isinstance(function.__func__, Tool):  # Under @classmethod.

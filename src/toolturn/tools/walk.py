@@ -17,6 +17,8 @@ DIRECT = {
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"),
 }
 DEFS = "#/$defs/"
+MAX_DEPTH = 64
+"""How deep a value may nest. A schema takes two levels to describe one, so it may go twice as deep."""
 
 
 def map_children(schema: JSON, change: Callable[[JSON], Any]) -> JSON:
@@ -65,14 +67,47 @@ def in_place(root: JSON, schemas: list[Any]) -> Iterator[JSON]:
         if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            queue += [member for key in COMBINATORS for member in node.get(key, ())]
-            queue += [node[key] for key in ("if", "then", "else", "not") if key in node]
-            queue += node.get("dependentSchemas", {}).values()
-            if "$ref" in node:
-                queue.append(resolve(root, node["$ref"]))
+            queue += beside(node, root)
+
+
+def used_defs(schema: Any, defs: JSON) -> set[str]:
+    """The definitions that a schema reaches."""
+    queue, used = [schema], set()
+    for part in queue:
+        for node in nodes(part) if isinstance(part, dict) else ():
+            if "$ref" in node and (name := node["$ref"].removeprefix(DEFS)) not in used:
+                used.add(name)
+                queue.append(defs[name])
+    return used
+
+
+def beside(node: JSON, root: JSON) -> list[Any]:
+    """The schemas that one schema may apply to its own value."""
+    found = [member for key in COMBINATORS for member in node.get(key, ())]
+    found += [node[key] for key in ("if", "then", "else", "not") if key in node]
+    found += node.get("dependentSchemas", {}).values()
+    return [*found, resolve(root, node["$ref"])] if "$ref" in node else found
 
 
 def types_of(schema: JSON) -> list[str]:
     """The names under `type`, which is one name or a list."""
     names = schema.get("type", [])
     return [names] if isinstance(names, str) else list(names)
+
+
+def item_schema(schema: JSON, index: int) -> Any:
+    first = schema.get("prefixItems", ())
+    return first[index] if index < len(first) else schema.get("items", True)
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """The values at each depth of a JSON value."""
+    level = [value]
+    while level:
+        yield level
+        parents = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in parents for child in (item.values() if isinstance(item, dict) else item)]
+
+
+def nests_deeper(value: Any, limit: int) -> bool:
+    return any(depth > limit for depth, _ in enumerate(levels(value)))
