@@ -25,3 +25,55 @@ def corpus():
             return [json.loads(line) for line in lines]
 
     return read
+
+
+def sdk_client(kind, url):
+    """A client of the official SDK for a loopback server, with dummy credentials."""
+    import anthropic
+
+    flavour, _, platform = kind.partition("-")
+    name, credentials = {
+        "anthropic": ("Anthropic", {"api_key": "dummy"}),
+        "bedrock": (
+            "AnthropicBedrock",
+            {"aws_access_key": "dummy", "aws_secret_key": "dummy", "aws_region": "us-east-1"},
+        ),
+        "vertex": ("AnthropicVertex", {"access_token": "dummy", "project_id": "project", "region": "us-east5"}),
+        "foundry": ("AnthropicFoundry", {"api_key": "dummy"}),
+    }[platform]
+    return getattr(anthropic, ("Async" if flavour == "async" else "") + name)(base_url=url, **credentials)
+
+
+@pytest.fixture
+async def make_agent(request):
+    """`make_agent(api, tools=...)` gives an agent for a loopback server, over the transport that the test is run with."""
+    from toolturn import Agent
+
+    kind, clients = getattr(request, "param", "direct"), []
+
+    def make(api, model="claude-sonnet-5-6", **settings):
+        if kind == "direct":
+            return Agent(model, base_url=api.url, api_key="dummy", **settings)
+        clients.append(sdk_client(kind, api.url))
+        return Agent(model, client=clients[-1], **settings)
+
+    make.kind = kind
+    yield make
+    for client in clients:
+        if closing := client.close():
+            await closing
+
+
+def pytest_generate_tests(metafunc):
+    clouds = [
+        f"{flavour}-{name}" for name in ("anthropic", "bedrock", "vertex", "foundry") for flavour in ("async", "sync")
+    ]
+    if metafunc.definition.get_closest_marker("every_transport"):
+        metafunc.parametrize("make_agent", ["direct", *clouds], indirect=True)
+    elif metafunc.definition.get_closest_marker("both_transports"):
+        metafunc.parametrize("make_agent", ["direct", "async-anthropic"], indirect=True)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("toolturn.loop.asking.FIRST_DELAY", 0.001)

@@ -25,6 +25,7 @@ class Context(Generic[Deps]):
     _report: Callable[[Any], None] | None = field(default=None, repr=False)
     _whole_result: Callable[[str], str | None] = field(default=lambda call_id: None, repr=False)
     _result_chars: int = field(default=100_000, repr=False)
+    _driver: Any = field(default=None, repr=False)
 
     def progress(self, value: Any) -> None:
         """Tell stream listeners how the call is going. Safe from any thread."""

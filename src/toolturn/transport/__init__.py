@@ -1,1 +1,1 @@
-"""Request in, stream bytes out. Transports never retry: the driver does."""
+"""Request in, reply out. A transport makes one attempt: retries are the driver's."""

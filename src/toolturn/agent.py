@@ -1,0 +1,184 @@
+"""The public front: an agent's settings, checked once, and the ways to run it."""
+
+import os
+import time
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypedDict, Unpack
+
+from typing_extensions import TypeForm
+
+from .blocking import wait
+from .errors import DefinitionError, UsageError
+from .limits import Limits
+from .loop import choice, opening
+from .loop.budget import priced
+from .loop.choice import ToolChoice
+from .loop.driver import Driver
+from .loop.journal import Journal
+from .loop.plan import Plan
+from .loop.run import OutputT, Run
+from .loop.stream import Stream, SyncStream
+from .params import Params, split
+from .tools.call import Call, Decision, Hooks
+from .tools.toolbox import ToolLike, collect, refuse_any
+from .transport.choose import choose
+from .wire.definitions import check_caps
+from .wire.json import plain
+from .wire.request import Prefix
+from .wire.usage import Bill
+
+Prompt = str | Sequence[Any]
+History = Run[Any] | Sequence[Any]
+Decisions = Mapping[str, Decision]
+
+_DEFAULT_LIMITS = Limits()
+
+
+class Agent(Generic[OutputT]):
+    """A model with tools. It never changes, so tasks and threads can share it."""
+
+    __slots__ = ("_plan",)
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        tools: Iterable[ToolLike] = (),
+        system: str | Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice | None = None,
+        output: TypeForm[OutputT] | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        cache: bool = True,
+        journal: Journal | str | os.PathLike[str] | None = None,
+        before_call: Callable[[Call], Any] | None = None,
+        after_call: Callable[[Call, Any], Any] | None = None,
+        approver: Callable[[Call], Any] | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Any = None,
+        **params: Unpack[Params],
+    ) -> None:
+        if not (isinstance(model, str) and model.strip()):
+            raise DefinitionError(f'model must be a name such as "claude-sonnet-5-6", not {model!r}.')
+        if not isinstance(limits, Limits):
+            raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
+        body, headers = split(params)
+        typed = _typed(output, body)
+        by_name, definitions = collect(tools)
+        refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
+        if limits.cost is not None:
+            priced(Bill(model, {}, time.time()))
+        transport = choose(base_url, api_key, client)
+        follows = transport.platform != "bedrock"
+        self._plan = Plan(
+            Prefix(model, _system(system), definitions, body, headers, cache=cache, follows=follows),
+            by_name,
+            choice.parse(tool_choice, by_name, definitions),
+            typed,
+            Hooks(before_call, after_call, approver),
+            limits,
+            transport,
+            None if journal is None else (journal if isinstance(journal, Journal) else Journal(journal))._store,
+        )
+
+    @property
+    def model(self) -> str:
+        return self._plan.prefix.model
+
+    async def run(
+        self,
+        prompt: Prompt,
+        *,
+        history: History | None = None,
+        deps: Any = None,
+        run_id: str | None = None,
+        tool_choice: ToolChoice | None = None,
+    ) -> Run[OutputT]:
+        """Ask, run the calls, and repeat until the run is done, waits or reaches a limit."""
+        return await (await opening.begin(self._plan, prompt, history, deps, run_id, tool_choice)).run()
+
+    async def resume(
+        self,
+        run_or_id: Run[Any] | str,
+        *,
+        decisions: Decisions | None = None,
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Run[OutputT]:
+        """Continue a run from where it stopped. One that is done or refused is returned as it is."""
+        return await (await opening.resume(self._plan, run_or_id, decisions, deps, limits)).run()
+
+    def run_sync(
+        self,
+        prompt: Prompt,
+        *,
+        history: History | None = None,
+        deps: Any = None,
+        run_id: str | None = None,
+        tool_choice: ToolChoice | None = None,
+    ) -> Run[OutputT]:
+        return wait(self.run(prompt, history=history, deps=deps, run_id=run_id, tool_choice=tool_choice))
+
+    def resume_sync(
+        self,
+        run_or_id: Run[Any] | str,
+        *,
+        decisions: Decisions | None = None,
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Run[OutputT]:
+        return wait(self.resume(run_or_id, decisions=decisions, deps=deps, limits=limits))
+
+    def stream(self, prompt: Prompt | None = None, **arguments: Unpack["StreamArguments"]) -> Stream[OutputT]:
+        """`run` or, with `resume=`, `resume`, as a stream of events."""
+        return Stream(self._opener(prompt, arguments))
+
+    def stream_sync(self, prompt: Prompt | None = None, **arguments: Unpack["StreamArguments"]) -> SyncStream[OutputT]:
+        return SyncStream(self._opener(prompt, arguments))
+
+    def _opener(self, prompt: Any, arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, Driver]]:
+        given = {name: value for name, value in {"prompt": prompt, **arguments}.items() if value is not None}
+        opener, names = (
+            (opening.resume, ("resume", "decisions", "deps", "limits"))
+            if "resume" in given
+            else (opening.begin, ("prompt", "history", "deps", "run_id", "tool_choice"))
+        )
+        for name in given.keys() - names:
+            if name != "prompt" and name not in StreamArguments.__annotations__:
+                raise TypeError(f"stream() got an unexpected keyword argument {name!r}")
+            raise UsageError(f"stream() takes {name} only {'without' if 'resume' in given else 'with'} resume=.")
+        return partial(opener, self._plan, *map(given.get, names))  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.model} with {len(self._plan.prefix.tools)} tools>"
+
+
+class StreamArguments(TypedDict, total=False):
+    history: History | None
+    deps: Any
+    run_id: str | None
+    tool_choice: ToolChoice | None
+    resume: Run[Any] | str | None
+    decisions: Decisions | None
+    limits: Limits | None
+
+
+def _system(system: Any) -> Any:
+    system = plain(system)
+    if isinstance(system, list) and all(isinstance(block, dict) for block in system):
+        return [block for block in system if str(block.get("text")).strip()] or None
+    if not isinstance(system, str | None):
+        raise DefinitionError(f"system must be text or a list of text blocks, not {system!r:.100}.")
+    return system if system and system.strip() else None
+
+
+def _typed(output: Any, body: dict[str, Any]) -> Any:
+    if output is None or output is str:
+        return None
+    from .tools.output import Output
+
+    typed = Output(output)
+    if typed.format:
+        body["output_config"] = body.get("output_config", {}) | {"format": typed.format}
+    return typed

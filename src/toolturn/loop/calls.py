@@ -1,0 +1,158 @@
+"""The runner of a run's calls: what happens to each becomes a fact, and no tool starts before its facts are saved."""
+
+import asyncio
+import contextlib
+import time
+from typing import TYPE_CHECKING, Any
+
+from ..tools.call import Call, Result, not_run
+from ..tools.context import Context
+from ..tools.media import Media
+from ..tools.runner import Job, Runner
+from ..tools.vetting import Hold
+from .events import ProgressEvent, ResultEvent
+from .facts import CallFinished, CallHeld, CallStarted, Progressed
+from .state import in_background
+
+if TYPE_CHECKING:
+    from .driver import Driver
+
+WAIT_TOOL = "wait_20261101"
+
+
+class Calls(Runner):
+    def __init__(self, driver: "Driver", deps: Any) -> None:
+        plan, state = driver.plan, driver.state
+        media = Media(state.messages, plan.prefix.model, citations=plan.output is None)
+        super().__init__(plan.tools, plan.hooks, driver.limits, deps, media, state.start.key)
+        self.driver, self.state = driver, state
+        self._live: dict[str, Job] = {}
+        """Submitted and not settled."""
+        self._early: dict[str, tuple[Job, Hold | None, float]] = {}
+        """Started before their reply was whole. What becomes of them is kept here until it is."""
+        self._progress: dict[str, Any] = {}
+        for call in state.calls.values():
+            if call.status == "unknown":
+                self.remember_unknown(call)
+
+    def remember_unknown(self, call: Call) -> None:
+        self.memory.unknown.setdefault(call.name, []).append(call.input)
+
+    async def run_open(self) -> bool:
+        """Take the open calls as far as they go. False if some now wait."""
+        state = self.state
+        for id in dict.fromkeys([*(id for id in state.open if id not in state.turn), *state.turn]):
+            if id not in self._live:
+                job = self.submit(state.calls[id])
+                if not job.settled:
+                    self._live[id] = job
+        while any(not in_background(state, id) for id in self._live):
+            await self.driver.changed()
+        self.new_round()
+        return all(id in self._live for id in state.open)
+
+    async def drain(self) -> None:
+        """Let the background calls end."""
+        while self._live:
+            await self.driver.changed()
+
+    def submit_early(self, call: Call) -> None:
+        self._early[call.id] = self.submit(call), None, 0
+
+    def void_early(self) -> None:
+        for job, _, _ in self._early.values():
+            job.void = True
+            self.interrupt(job)
+        self._early.clear()
+
+    def adopt_early(self) -> None:
+        """Their reply is in the history."""
+        if any(id not in self.state.open for id in self._early):
+            self.void_early()
+        early, self._early = self._early, {}
+        for id, (job, hold, ended) in early.items():
+            self._live[id] = job
+            if job.settled:
+                self._record(job, hold, ended)
+
+    async def starting(self, job: Job) -> None:
+        call, tool = job.call, job.tool
+        assert tool
+        if call.id in self._early:
+            return
+        background = tool.background and call.caller == "direct" and self._can_wait(call)
+        if background or not tool.read_only:
+            changed = None if call.input == self.state.calls[call.id].input else call.input
+            self.driver.record(CallStarted(call.id, tool.read_only or tool.idempotent, background, changed))
+        await self.driver.log.save()
+        if background:
+            self.driver.wake()
+
+    def _can_wait(self, call: Call) -> bool:
+        return call.name != "wait" and any(tool.get("type") == WAIT_TOOL for tool in self.state.start.tools)
+
+    def settled(self, job: Job, hold: Hold | None) -> None:
+        if job.call.id in self._early:
+            self._early[job.call.id] = job, hold, time.time()
+        else:
+            self._record(job, hold, None)
+
+    def _record(self, job: Job, hold: Hold | None, ended: float | None) -> None:
+        call = job.call
+        del self._live[call.id]
+        if job.result:
+            self.finish(call, job.result, job.started, ended)
+        elif hold:
+            if call.shown:
+                self.driver.notice(f"The schema of {call.name} has changed, so its call needs a new approval.")
+            self.driver.record(CallHeld(call.id, "approval", hold.input, hold.shown))
+        elif call.id in self.state.children:
+            self.driver.record(CallHeld(call.id, "agent"))
+        self.driver.wake()
+
+    def finish(self, call: Call, result: Result, started: float | None = None, ended: float | None = None) -> None:
+        self.driver.record(CallFinished(call.id, result.outcome, result.content, result.whole, started, ended))
+        self.announce(call.id, result.error)
+
+    def announce(self, id: str, error: BaseException | None = None) -> None:
+        if emit := self.driver.emit:
+            call = self.state.calls[id]
+            emit(ResultEvent(id, call.name, call.status, call.content, error))  # type: ignore[arg-type]
+
+    def close_open(self) -> None:
+        """Give a result to the calls that will not be run, as the run was cancelled."""
+        for call in [self.state.calls[id] for id in self.state.open]:
+            self.finish(call, not_run(call, "the run was cancelled."))
+
+    def report_progress(self) -> None:
+        """Record the latest word from each background call, for the request that is about to go."""
+        progress, self._progress = self._progress, {}
+        for id, value in progress.items():
+            if id in self.state.turn:  # Its first result is not sent yet.
+                self._progress[id] = value
+            elif id in self.state.open:
+                self.driver.record(Progressed(id, self.encode(self.state.calls[id], value).content))
+
+    def context(self, job: Job) -> Context[Any]:
+        def progressed(value: Any) -> None:
+            if job.settled or job.void:
+                return
+            if emit := self.driver.emit:
+                emit(ProgressEvent(job.call.id, job.call.name, value))
+            if job.call.id in self._live and in_background(self.state, job.call.id):
+                self._progress[job.call.id] = value
+
+        def report(value: Any) -> None:
+            if asyncio._get_running_loop() is self._loop:
+                progressed(value)
+            else:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    self._loop.call_soon_threadsafe(progressed, value)
+
+        context = super().context(job)
+        context._report, context._whole_result, context._driver = report, self._whole_result, self.driver
+        return context
+
+    def _whole_result(self, id: str) -> str | None:
+        call = self.state.calls.get(id)
+        return (call and call.whole) or self.state.start.wholes.get(id)

@@ -1,0 +1,169 @@
+"""The loop, written once: do what is due, record what happened, repeat. Every way to run an agent is a view of it.
+
+However `drive` ends, nothing is left running, every started call has a result, and the run has a status.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..errors import APIError, ToolturnError
+from ..limits import Limits
+from ..tools.vetting import ask
+from ..tools.vetting import log as logger
+from .asking import Asker
+from .budget import Budget
+from .calls import Calls
+from .decisions import decide
+from .events import Event, NoticeEvent
+from .facts import Decided, Ending, Fact, Nested, Stopped
+from .log import Log
+from .plan import Plan
+from .run import Run
+from .state import State, apply, due, pending
+
+CANCELLED = Ending("cancelled")
+
+
+class Driver:
+    def __init__(
+        self, plan: Plan, log: Log, state: State, deps: Any, limits: Limits, parent: "tuple[Driver, str] | None" = None
+    ) -> None:
+        """`parent`: the driver and the call that this run serves."""
+        self.plan, self.log, self.state, self.limits, self.parent = plan, log, state, limits, parent
+        self.emit: Callable[[Event], None] | None = None
+        self.caught_up: Callable[[], Awaitable[None]] | None = None
+        """Returns once the listener has seen every event, and so had its chance to say more."""
+        self.failure: ToolturnError | None = None
+        """What an agent that is used as a tool could not get past."""
+        self.closing = False
+        self.budgets: list[Budget] = list(parent[0].budgets) if parent else []
+        if limits.tokens is not None or limits.cost is not None:
+            self.budgets.append(Budget(limits, state.bills))
+        self.calls = Calls(self, deps)
+        self._asker = Asker(self)
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def run(self) -> Run[Any]:
+        """Drive the run, let go of it, and return it. An exception carries it as `run`."""
+        try:
+            try:
+                if not self.state.stopped:
+                    await self.drive()
+            finally:
+                self.closing = True
+                await self.log.release()
+        except BaseException as error:
+            error.run = Run(self.log, self.plan.output, self.state)  # type: ignore[attr-defined]
+            raise
+        return Run(self.log, self.plan.output, self.state)
+
+    async def drive(self) -> None:
+        ending = CANCELLED
+        try:
+            try:
+                ending = await self._advance()
+            except Exception as error:
+                await self.calls.drain()
+                ending = Ending("failed", error.type if isinstance(error, APIError) else type(error).__name__)
+                raise
+        finally:
+            self.closing = True
+            try:
+                await self.calls.stop()
+            finally:
+                self._stop(ending)
+
+    async def _advance(self) -> Ending:
+        state = self.state
+        while not self.calls.stopping:
+            step = due(state)
+            if step == "ask":
+                if ending := await self._asker.ask():
+                    await self.calls.drain()
+                    return ending
+            elif step == "run_calls":
+                if not await self.calls.run_open() and not await self._ask_approver():
+                    await self.calls.drain()
+                    reasons = {call.reason for call in pending(state)}
+                    return Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
+            elif step == "wait_for_news":
+                await self.changed()
+            else:
+                if self.caught_up and step.status == "done":
+                    await self.caught_up()
+                if due(state) == step:
+                    return step
+        return CANCELLED
+
+    def _stop(self, ending: Ending) -> None:
+        if ending is CANCELLED:
+            step = due(self.state)
+            ending = step if isinstance(step, Ending) else CANCELLED  # Too late to cancel.
+            self.calls.close_open()
+        self.record(Stopped(*ending))
+
+    async def _ask_approver(self) -> bool:
+        """Whether any call was decided."""
+        await self.log.save()
+        if self.failure:
+            raise self.failure
+        approver, decided = self.plan.hooks.approver, False
+        for call in pending(self.state) if approver else ():
+            if approver and call.reason == "approval" and (decision := await ask(approver, call)):
+                try:
+                    fact = decide(self.plan.tools, self.state, call.id, decision, self.calls.encode)
+                except ToolturnError as error:
+                    self.notice(str(error))
+                else:
+                    decided |= self.decided(fact)
+        return decided
+
+    def decided(self, fact: Fact | None) -> bool:
+        if fact:
+            self.record(fact)
+            self.after_decision(fact)
+        return fact is not None
+
+    def after_decision(self, fact: Fact) -> None:
+        if isinstance(fact, Decided) and fact.result:
+            self.calls.announce(fact.id)
+            if fact.result.outcome == "unknown":
+                self.calls.remember_unknown(self.state.calls[fact.id])
+
+    def record(self, fact: Fact) -> None:
+        if self.parent:
+            self.parent[0].record(Nested(self.parent[1], fact))
+        else:
+            apply(self.state, fact)
+            self.log.append(fact)
+
+    def notice(self, text: str) -> None:
+        logger.info("Run %s: %s", self.log.id, text)
+        if self.emit:
+            self.emit(NoticeEvent(text))
+
+    def seconds_left(self, now: float) -> float:
+        limit, state = self.limits.seconds, self.state
+        left = math.inf if limit is None else limit - state.seconds - (now - state.at)
+        return min(left, self.parent[0].seconds_left(now)) if self.parent else left
+
+    def allows(self, input_tokens: int, max_tokens: int) -> tuple[int, Ending | None]:
+        """How much output the limits leave room for, and the one that holds it below `max_tokens`, if any."""
+        now = time.time()
+        if self.seconds_left(now) <= 0:
+            return 0, Ending("limit", "seconds")
+        rooms = [room for budget in self.budgets for room in budget.allows(self.plan.prefix.model, input_tokens, now)]
+        return min(rooms) if rooms and min(rooms)[0] < max_tokens else (max_tokens, None)
+
+    def changed(self) -> asyncio.Future[None]:
+        """Done at the next `wake`."""
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        return waiter
+
+    def wake(self) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(None)

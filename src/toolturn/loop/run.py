@@ -1,0 +1,98 @@
+"""A run as it stood at one moment. It does not change: resuming gives a new `Run`."""
+
+from decimal import Decimal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic
+
+from msgspec.structs import replace
+from typing_extensions import TypeVar
+
+from ..errors import RunIncomplete
+from ..tools.call import Call
+from ..wire.json import JSON, plain
+from ..wire.usage import Usage, cost, total
+from .facts import Fact, Status
+from .log import Log
+from .state import State, all_text, conversation, final_text, pending, replay
+
+if TYPE_CHECKING:
+    from ..tools.output import Output
+
+OutputT = TypeVar("OutputT", default=str, covariant=True)
+
+_REMEDIES = {
+    "waiting": "Resume it with decisions for run.pending.",
+    "limit": "Resume it, with higher limits if need be.",
+    "refused": "The model declined; rephrase the prompt.",
+    "running": "Wait for it, or resume it if its process died.",
+}
+
+
+class Run(Generic[OutputT]):
+    index: int | None = None
+    """The place of its prompt, in `map`."""
+
+    def __init__(self, log: Log, output: "Output[Any] | None" = None, state: State | None = None) -> None:
+        self.id = log.id
+        self._log, self._count, self._output = log, len(log.facts), output
+        if state:
+            self._state = state
+
+    @property
+    def _facts(self) -> list[Fact]:
+        return self._log.facts[: self._count]
+
+    @cached_property
+    def _state(self) -> State:
+        return replay(self._facts)
+
+    @property
+    def status(self) -> Status:
+        return self._state.stopped.status if self._state.stopped else "running"
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is not done."""
+        return self._state.stopped.reason if self._state.stopped else None
+
+    @cached_property
+    def output(self) -> OutputT:
+        """The answer: text, or the agent's `output` type. Raises `RunIncomplete` unless the run is done."""
+        if self.status != "done":
+            why = f" ({self.reason})" if self.reason else ""
+            remedy = _REMEDIES.get(self.status, "Resume it, or continue it with history=.")
+            raise RunIncomplete(f"Run {self.id} has no output: its status is {self.status!r}{why}. {remedy}")
+        state = self._state
+        output: Any = self._output.parse(final_text(state.answer)) if self._output else all_text(state.answer)
+        return output  # type: ignore[no-any-return]
+
+    @cached_property
+    def messages(self) -> list[JSON]:
+        """The conversation as API dicts. They are a copy."""
+        return plain(conversation(self._state))  # type: ignore[no-any-return]
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return [_copy(call) for call in self._state.calls.values()]
+
+    @cached_property
+    def pending(self) -> list[Call]:
+        """The calls that wait for a decision."""
+        return [_copy(call) for call in pending(self._state)]
+
+    @cached_property
+    def usage(self) -> Usage:
+        return total(self._state.bills)
+
+    @cached_property
+    def cost(self) -> Decimal | None:
+        """Dollars at list prices, or None if a price is unknown."""
+        return cost(self._state.bills)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} {self.status}{f' ({self.reason})' if self.reason else ''}>"
+
+
+def _copy(call: Call) -> Call:
+    content = plain(call.content) if isinstance(call.content, list) else call.content
+    return replace(call, input=plain(call.input), content=content)

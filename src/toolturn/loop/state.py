@@ -1,0 +1,310 @@
+"""A run's state, derived from its facts by `apply`, and the next step, by `due`. No I/O, no clock.
+
+`messages` only grows, and only at two facts: `Replied` adds the model's turn and `Asked` adds ours. In between, results
+and text gather outside it, so they may arrive in any order and at any time, even while a reply streams.
+
+A call goes from `new` to `running` to an outcome, by way of `waiting` if it needs approval. One found `running` when
+the run is resumed goes back to `new` if it is safe to repeat, and otherwise waits.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from ..tools.call import Call, not_run
+from ..wire.json import JSON, encode
+from ..wire.usage import Bill
+from . import facts as f
+from .facts import Ending, Fact
+
+_UNFINISHED = "Your reply was cut off. Give your answer again, whole, and shorter if need be."
+
+
+@dataclass(slots=True)
+class State:
+    start: f.Started = field(init=False)
+    messages: list[JSON] = field(default_factory=list)
+    calls: dict[str, Call] = field(default_factory=dict)
+    open: dict[str, f.CallStarted | None] = field(default_factory=dict)
+    """The calls with no final result, each with its latest start."""
+    turn: list[str] = field(default_factory=list)
+    """The calls that the next user message must answer."""
+    news: dict[str, Any] = field(default_factory=dict)
+    """Background calls of earlier turns that have progress or a result to send."""
+    queued: list[JSON] = field(default_factory=list)
+    server_calls: set[str] = field(default_factory=set)
+    """Those with no result yet. While there is one, the API takes results and nothing else."""
+    children: dict[str, "State"] = field(default_factory=dict)
+    last: f.Replied | None = None
+    """The latest reply that entered the history."""
+    paused: bool = False
+    answer: list[JSON] = field(default_factory=list)
+    """Its content, after that of the replies which it resumes."""
+    forcing: bool = False
+    in_words: bool = False
+    container: str | None = None
+    max_tokens: int | None = None
+    faults: dict[str, int] = field(default_factory=dict)
+    turns: int = 0
+    bills: list[Bill] = field(default_factory=list)
+    seconds: float = 0
+    at: float = 0
+    ending: Ending | None = None
+    """How the latest reply says that the run ends, once its calls have."""
+    stopped: Ending | None = None
+
+
+def replay(facts: Iterable[Fact]) -> State:
+    state = State()
+    for fact in facts:
+        apply(state, fact)
+    return state
+
+
+def due(state: State) -> Ending | Literal["run_calls", "ask", "wait_for_news"]:
+    if any(not in_background(state, id) for id in state.open):
+        return "run_calls"
+    ending = state.ending
+    if ending is None or (ending.status == "done" and (state.queued or has_results(state))):
+        return "ask"
+    return "wait_for_news" if state.open else ending
+
+
+def in_background(state: State, id: str) -> bool:
+    start = state.open[id]
+    return start is not None and start.background and state.calls[id].status == "running"
+
+
+def has_results(state: State) -> bool:
+    return any(id not in state.open for id in state.news)
+
+
+def pending(state: State) -> list[Call]:
+    """The calls that wait for a decision, under the ids that decisions give."""
+    calls = []
+    for call in map(state.calls.__getitem__, state.open):
+        if call.reason == "agent":
+            calls += [replace(inner, id=f"{call.id}/{inner.id}") for inner in pending(state.children[call.id])]
+        elif call.status == "waiting":
+            # Asked for a second time, an approval has a new id: one given for what was shown before does not count.
+            calls.append(replace(call, id=f"{call.id}~{call.asked}") if call.asked > 1 else call)
+    return calls
+
+
+def draft(state: State) -> list[JSON]:
+    """The content of the next user message: results in call order, then news of earlier calls, then text."""
+    content = []
+    for call in map(state.calls.__getitem__, state.turn):
+        if call.content is None:
+            note = f"Call {call.tool_use_id} is running in the background. Its result will follow."
+            content.append(call.result_block(note, status="running"))
+        elif call.status == "ok":
+            content.append(call.result_block(call.content))
+        else:
+            content.append(call.result_block(call.content, is_error=True))
+    if state.paused or (state.server_calls and not content):
+        return content
+    for id, progress in state.news.items():
+        call = state.calls[id]
+        status = "running" if call.content is None else "completed" if call.status == "ok" else "failed"
+        content.append(call.result_block(call.content or progress, status=status))
+    return content if state.server_calls else content + state.queued
+
+
+def conversation(state: State) -> list[JSON]:
+    """The history, with the message that would be sent next if it is complete."""
+    complete = all(id not in state.open or in_background(state, id) for id in state.turn)
+    content = draft(state) if complete else None
+    return [*state.messages, {"role": "user", "content": content}] if content else list(state.messages)
+
+
+def with_resumed(state: State, content: list[JSON]) -> list[JSON]:
+    return state.answer + content if state.last and state.last.token else content
+
+
+def all_text(content: list[JSON]) -> str:
+    return "".join(block["text"] for block in content if block["type"] == "text")
+
+
+def final_text(content: list[JSON]) -> str:
+    """The text after the last result of a server tool: what comes before is narration."""
+    last = max((index for index, block in enumerate(content) if "tool_use_id" in block), default=-1)
+    return all_text(content[last + 1 :])
+
+
+def apply(state: State, fact: Fact) -> None:
+    if state.at and not isinstance(fact, f.Resumed):
+        state.seconds += max(0, fact.at - state.at)
+    state.at = fact.at
+    _TRANSITIONS[type(fact)](state, fact)
+
+
+def _started(state: State, fact: f.Started) -> None:
+    state.start = fact
+    state.messages += fact.history
+    if not fact.holds_prompt:
+        state.messages.append({"role": "user", "content": fact.prompt})
+    state.forcing = fact.tool_choice is not None and fact.tool_choice["type"] in ("any", "tool")
+
+
+def _said(state: State, fact: f.Said) -> None:
+    _queue(state, fact.text)
+    state.in_words |= fact.by == "tool_choice"
+
+
+def _queue(state: State, text: str) -> None:
+    state.queued.append({"type": "text", "text": text})
+
+
+def _asked(state: State, fact: f.Asked) -> None:
+    state.ending = None
+    if content := draft(state):
+        state.messages.append({"role": "user", "content": content})
+        state.turn, state.news = [], {}
+        if not state.server_calls:
+            state.queued = []
+
+
+def _replied(state: State, fact: f.Replied) -> None:
+    if fact.usage:
+        state.bills.append(Bill(fact.model, fact.usage, fact.at))
+    if fact.stop_reason:
+        state.turns += 1
+        state.faults.pop("api", None)
+    if fact.fault:
+        state.faults[fact.fault] = state.faults.get(fact.fault, 0) + 1
+    else:
+        state.faults.clear()
+    if fact.content:
+        _enter(state, fact)
+    if fact.note:
+        _queue(state, fact.note)
+    if fact.content or fact.note or fact.paused:
+        state.paused = fact.paused
+    state.ending = fact.ending
+    state.forcing &= not fact.forced
+    state.container = fact.container or state.container
+    state.max_tokens = fact.max_tokens or state.max_tokens
+
+
+def _enter(state: State, fact: f.Replied) -> None:
+    state.messages.append({"role": "assistant", "content": fact.content})
+    state.turn = list(fact.calls)
+    state.answer, state.last = with_resumed(state, fact.content), fact
+    ids = iter(fact.calls)
+    for block in fact.content:
+        if block["type"] == "tool_use":
+            call = Call.of(block, next(ids))
+            state.calls[call.id], state.open[call.id] = call, None
+            if why := fact.barred.get(call.id):
+                _call_finished(state, f.CallFinished(call.id, "not_run", not_run(call, why).content, at=fact.at))
+        elif block["type"].endswith("_tool_use"):
+            state.server_calls.add(block["id"])
+        else:
+            state.server_calls.discard(block.get("tool_use_id", ""))
+    if fact.ending and fact.ending.status == "done":
+        state.server_calls.clear()
+
+
+def _change(state: State, id: str, **changes: Any) -> None:
+    state.calls[id] = replace(state.calls[id], **changes)
+
+
+def _call_started(state: State, fact: f.CallStarted) -> None:
+    call = state.calls[fact.id]
+    state.open[fact.id] = fact
+    _change(state, fact.id, status="running", attempt=call.attempt + 1, started=fact.at)
+
+
+def _call_held(state: State, fact: f.CallHeld) -> None:
+    _change(state, fact.id, status="waiting", reason=fact.reason)
+    if fact.reason == "approval":
+        asked = state.calls[fact.id].asked + 1
+        _change(state, fact.id, input=fact.input, shown=fact.shown, approved=None, asked=asked)
+
+
+def _progressed(state: State, fact: f.Progressed) -> None:
+    state.news[fact.id] = fact.content
+
+
+def _call_finished(state: State, fact: f.CallFinished) -> None:
+    call, start = state.calls[fact.id], state.open.pop(fact.id)
+    state.calls[fact.id] = replace(
+        call,
+        input=call.input if start is None or start.input is None else start.input,
+        status=fact.outcome,
+        reason=None,
+        content=fact.content,
+        whole=fact.whole,
+        started=fact.started or call.started,
+        ended=fact.ended or fact.at,
+    )
+    if start and start.background and fact.id not in state.turn:
+        state.news[fact.id] = None
+
+
+def _decided(state: State, fact: f.Decided) -> None:
+    if fact.result:
+        _call_finished(state, fact.result)
+        return
+    _change(state, fact.id, status="new", reason=None)
+    if fact.decision == "approve":
+        _change(state, fact.id, approved="as_shown")
+    if fact.input is not None:
+        _change(state, fact.id, approved="edited", input=fact.input)
+        call = state.calls[fact.id]
+        _queue(state, f"The approver changed the input of call {call.tool_use_id} to: {encode(fact.input).decode()}")
+
+
+def _thinking_dropped(state: State, fact: f.ThinkingDropped) -> None:
+    from ..wire.repair import strip_thinking
+
+    state.messages = strip_thinking(state.messages, fact.place)
+
+
+def _resumed(state: State, fact: f.Resumed) -> None:
+    for call in [state.calls[id] for id in state.open]:
+        if call.id in fact.rerun or call.reason == "agent":
+            _change(state, call.id, status="new", reason=None)
+        elif call.status == "running":
+            _change(state, call.id, status="waiting", reason="unknown_outcome")
+    # An ending that the run never got to act on still stands: only a run that stopped at it is given another go.
+    if state.ending and state.stopped == state.ending and state.ending.status != "done":
+        state.ending = None
+        if state.messages[-1]["role"] == "assistant" and not (state.turn or state.queued or state.paused):
+            _queue(state, _UNFINISHED)
+    if state.stopped:
+        state.faults.clear()
+    state.stopped = None
+
+
+def _stopped(state: State, fact: f.Stopped) -> None:
+    state.stopped = Ending(fact.status, fact.reason)
+
+
+def _nested(state: State, fact: f.Nested) -> None:
+    child = state.children.setdefault(fact.id, State())
+    billed = len(child.bills)
+    apply(child, fact.fact)
+    state.bills += child.bills[billed:]
+    if state.calls[fact.id].reason == "agent":  # Only a decision reaches a run that is not being driven.
+        _change(state, fact.id, status="new", reason=None)
+
+
+_TRANSITIONS: dict[type, Any] = {
+    f.Started: _started,
+    f.Said: _said,
+    f.Asked: _asked,
+    f.Replied: _replied,
+    f.CallStarted: _call_started,
+    f.CallHeld: _call_held,
+    f.Progressed: _progressed,
+    f.CallFinished: _call_finished,
+    f.Decided: _decided,
+    f.ThinkingDropped: _thinking_dropped,
+    f.Resumed: _resumed,
+    f.Stopped: _stopped,
+    f.Nested: _nested,
+}

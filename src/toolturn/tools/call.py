@@ -1,0 +1,124 @@
+"""A call, the ways it can end, and the decisions that people make about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from ..wire.json import JSON
+
+Outcome = Literal["ok", "error", "denied", "not_run", "unknown"]
+"""`unknown`: the tool was started and then stopped, so whether it had its effect is not known."""
+
+
+class Call(msgspec.Struct, frozen=True):
+    """One call of a tool by the model, as it stood at one moment."""
+
+    id: str
+    """Unique in the run. It is `tool_use_id` unless the model used that id before."""
+    name: str
+    input: JSON
+    tool_use_id: str
+    toolset_name: str | None = None
+    caller: str = "direct"
+    status: Literal["new", "waiting", "running"] | Outcome = "new"
+    reason: str | None = None
+    """Why it waits: `approval` or `unknown_outcome`."""
+    attempt: int = 0
+    """How often a tool with effects was started for it."""
+    content: str | list[JSON] | None = None
+    """The result as sent."""
+    whole: str | None = None
+    """The result's full text, if it had to be cut."""
+    started: float | None = None
+    ended: float | None = None
+    shown: str | None = None
+    """A digest of the tool's schema at the time that approval was asked for."""
+    asked: int = 0
+    """How often approval was asked for."""
+    approved: Literal["as_shown", "edited"] | None = None
+
+    @classmethod
+    def of(cls, block: JSON, id: str) -> "Call":
+        caller = (block.get("caller") or {}).get("type", "direct")
+        return cls(id, block["name"], block.get("input", {}), block["id"], block.get("toolset_name"), caller)
+
+    @property
+    def tool_name(self) -> str:
+        return self.toolset_name or self.name
+
+    @property
+    def finished(self) -> bool:
+        return self.content is not None
+
+    @property
+    def is_error(self) -> bool:
+        return self.finished and self.status != "ok"
+
+    @property
+    def result(self) -> str | list[JSON] | None:
+        """The result before it was cut to size."""
+        return self.whole or self.content
+
+    def result_block(self, content: Any, **marks: Any) -> JSON:
+        block = {"type": "tool_result", "tool_use_id": self.tool_use_id, "content": content, **marks}
+        if self.toolset_name:
+            block["toolset_name"] = self.toolset_name
+        return block
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    content: str | list[JSON]
+    whole: str | None = None
+    error: BaseException | None = None
+    """For logs and stream listeners. It is neither sent nor stored."""
+
+    def block(self, call: Call) -> JSON:
+        marks = {} if self.outcome == "ok" else {"is_error": True}
+        return call.result_block(self.content, **marks)
+
+
+def not_run(call: Call, why: str, outcome: Outcome = "not_run") -> Result:
+    """The truth about a call that is not being run now, which an earlier attempt may have been."""
+    if call.attempt:
+        return Result("unknown", f"This call was interrupted, and its effect is unknown. It was not run again: {why}")
+    return Result(outcome, f"This call was not run: {why}")
+
+
+@dataclass(frozen=True, slots=True)
+class Approve:
+    """Run a call that waits for approval, with `input` in place of the model's if it is given."""
+
+    input: JSON | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Deny:
+    """Do not run the call, and tell the model why."""
+
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Do not run the call: `value` is its result."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """Run a call again whose outcome is unknown. `attempt` is the pending call's, so that this counts only once."""
+
+    attempt: int
+
+
+Decision = Approve | Deny | Answer | Retry
+
+
+class Hooks(NamedTuple):
+    before_call: Callable[[Call], Any] | None = None
+    after_call: Callable[[Call, Any], Any] | None = None
+    approver: Callable[[Call], Any] | None = None

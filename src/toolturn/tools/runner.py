@@ -1,0 +1,315 @@
+"""Runs calls: side by side, except that an exclusive one runs alone and in its place.
+
+Every call that is submitted is settled exactly once, whatever its tool does: with a result, or as waiting. A tool that
+outlives its result (a thread cannot be stopped) is not waited for, and what it returns later is dropped.
+"""
+
+import asyncio
+import inspect
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..errors import ToolError, ToolturnError
+from ..limits import Limits
+from ..threads import in_thread
+from ..wire.json import JSON, plain
+from .call import Call, Hooks, Outcome, Result, not_run
+from .context import Context
+from .media import Media
+from .results import Document, Image, to_content
+from .tool import Tool
+from .vetting import Cleared, Hold, callback, log, repeats, unknown_tool, vet
+
+GRACE_SECONDS = 2
+REPEATS = 3
+
+_SLOW_TO_ENCODE = (bytes, Iterator, Image, Document)
+
+
+class Suspended(BaseException):
+    """Raised by a tool that cannot finish until someone decides something: an agent used as a tool."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    call: Call
+    tool: Tool[..., Any] | None
+    context: Context[Any] | None = None
+    task: asyncio.Task[None] | None = None
+    timer: asyncio.TimerHandle | None = None
+    started: float | None = None
+    in_thread: bool = False
+    has_slot: bool = False
+    settled: bool = False
+    result: Result | None = None
+    """None for a settled job that waits, for a decision or behind one that does."""
+    void: bool = False
+    """Its reply was discarded."""
+    event: asyncio.Event | None = None
+
+    async def wait(self) -> None:
+        if not self.settled:
+            self.event = self.event or asyncio.Event()
+            await self.event.wait()
+
+
+@dataclass(slots=True)
+class Memory:
+    """What earlier calls mean for later ones."""
+
+    unknown: dict[str, list[JSON]] = field(default_factory=dict)
+    """By tool, the inputs whose effect is unknown."""
+    stuck: list[Job] = field(default_factory=list)
+    """Exclusive jobs that were given up on and may still be running."""
+
+
+class Runner:
+    """The calls of one conversation. The driver's subclass makes them durable."""
+
+    def __init__(
+        self, tools: Mapping[str, Tool[..., Any]], hooks: Hooks, limits: Limits, deps: Any, media: Media, key: str
+    ) -> None:
+        self.tools, self.hooks, self.limits, self.deps, self.media, self.key = tools, hooks, limits, deps, media, key
+        self.memory = Memory()
+        self.jobs: set[Job] = set()
+        """Those whose task has not ended."""
+        self.stopping = False
+        self._loop = asyncio.get_running_loop()
+        self._slots = asyncio.Semaphore(limits.parallel)
+        self._barrier: list[Job] = []
+        self._since: list[Job] = []
+        self._failed_toolsets: set[str] = set()
+        self._failures: dict[str, list[tuple[JSON, Any]]] = {}
+
+    async def starting(self, job: Job) -> None:
+        """The tool runs once this has returned."""
+
+    def settled(self, job: Job, hold: Hold | None) -> None:
+        """The job has its result, or waits."""
+
+    def context(self, job: Job) -> Context[Any]:
+        call = job.call
+        return Context(self.deps, call.id, f"{self.key}-{call.id}", call.name, _result_chars=self.limits.result_chars)
+
+    def new_round(self) -> None:
+        """Forget the order among settled jobs: the calls that come next do not depend on them."""
+        self._barrier = [job for job in self._barrier if not job.settled]
+        self._since = [job for job in self._since if not job.settled]
+        self._failed_toolsets.clear()
+
+    def submit(self, call: Call) -> Job:
+        """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
+        job = Job(call, self.tools.get(call.tool_name))
+        after = self._barrier
+        if job.tool and job.tool.exclusive:
+            after, self._barrier, self._since = after + self._since, [job], []
+        else:
+            self._since.append(job)
+        if call.status == "new":
+            self.jobs.add(job)
+            job.task = self._loop.create_task(self._run(job, after))
+        else:
+            job.settled = True
+            if call.content is not None:
+                job.result = Result(call.status, call.content)  # type: ignore[arg-type]
+                self._note_toolset(call, job.result)
+        return job
+
+    def encode(self, call: Call, value: Any, outcome: Outcome = "ok", error: BaseException | None = None) -> Result:
+        content, whole = to_content(
+            value,
+            chars=self.limits.result_chars,
+            media=self.media,
+            call_id=call.id,
+            readable="read_result" in self.tools,
+            tools=self.tools,
+            browser=call.toolset_name == "browser",
+        )
+        return Result(outcome, content or "", whole, error)
+
+    def interrupt(self, job: Job) -> None:
+        """Ask a job to stop. It is settled when it does."""
+        if job.context:
+            job.context.cancelled = True
+        if job.started is None:
+            self._give_up(job, "cancelled")
+        elif job.task and not job.in_thread:
+            job.task.cancel()
+
+    async def stop(self) -> None:
+        """Settle every job: with its own result if that comes soon, or else with the truth."""
+        self.stopping = True
+        if not self.jobs:
+            return
+        jobs = list(self.jobs)
+        try:
+            for job in jobs:
+                if job.void and job.in_thread:
+                    self._give_up(job, "cancelled")
+                elif not job.settled:
+                    self.interrupt(job)
+            await _ended(jobs, GRACE_SECONDS)
+        finally:
+            for job in jobs:
+                self._give_up(job, "cancelled")
+        await _ended(jobs, 0.1)
+
+    async def _run(self, job: Job, after: list[Job]) -> None:
+        outcome: Result | Hold | None = None
+        try:
+            for earlier in after:
+                await earlier.wait()
+                if earlier.result is None and not earlier.void:
+                    return
+            await self._slots.acquire()
+            job.has_slot = True
+            outcome = await self._attempt(job)
+        except (Suspended, ToolturnError):  # The latter is from `starting`, whose owner will meet it again.
+            pass
+        except KeyboardInterrupt:
+            outcome = self._stopped(job, "cancelled")
+            raise
+        except BaseException as error:
+            if not isinstance(error, asyncio.CancelledError):
+                log.exception("The call to %s was cut short", job.call.name)
+            outcome = self._stopped(job, "cancelled")
+        finally:
+            self._settle(job, outcome)
+            self.jobs.discard(job)
+            job.task = None
+
+    async def _attempt(self, job: Job) -> Result | Hold:
+        call, tool = job.call, job.tool
+        if tool is None:
+            return unknown_tool(call, self.tools)
+        if call.toolset_name in self._failed_toolsets:
+            return not_run(call, "an earlier action in this turn failed.")
+        if self.memory.stuck and (name := await self._still_stuck()):
+            return not_run(call, f"an earlier call to {name}, which must run alone, has not ended.")
+        seconds = tool.timeout or self.limits.tool_seconds
+        if seconds < math.inf:
+            job.timer = self._loop.call_later(seconds, self._give_up, job, f"timed out after {seconds:g} s")
+        vetted = await vet(call, tool, self.hooks)
+        if not isinstance(vetted, Cleared):
+            return vetted
+        input, arguments = vetted
+        if not (tool.read_only or tool.idempotent) and repeats(tool, arguments, call, self.memory.unknown):
+            return not_run(call, "the same call was stopped earlier and may have had its effect. Do not repeat it.")
+        if input is not call.input:
+            job.call = replace(call, input=input)
+        await self.starting(job)
+        if job.settled or job.void or self.stopping:
+            return self._stopped(job, "cancelled")
+        return await self._execute(job, tool, arguments)
+
+    async def _execute(self, job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Result:
+        call = job.call
+        error: BaseException | None = None
+        job.context = self.context(job) if tool.takes_context else None
+        job.started = time.time()
+        try:
+            job.in_thread = not tool.is_async
+            value = (
+                await in_thread(_invoke, job, tool, arguments) if job.in_thread else tool.invoke(arguments, job.context)
+            )
+            if inspect.isawaitable(value):
+                value = await value
+        except ToolError as told:
+            value = error = told
+        except (Exception, SystemExit, BaseExceptionGroup) as unexpected:
+            log.exception("The tool %s raised", call.name)
+            value, error = ToolError(f"The tool failed with an unexpected {type(unexpected).__name__}."), unexpected
+        if job.settled or job.void:
+            return self._stopped(job, "cancelled")
+        if self.hooks.after_call:
+            try:
+                changed = await callback(self.hooks.after_call, replace(call, input=plain(call.input)), value)
+            except Exception as refusal:
+                if not isinstance(refusal, ToolError):
+                    log.exception("after_call raised, so the result of %s is withheld", call.name)
+                why = str(refusal) if isinstance(refusal, ToolError) else type(refusal).__name__
+                changed, error = ToolError(f"The tool ran, but its result was withheld: {why}"), refusal
+            value = value if changed is None else changed
+        if isinstance(value, ToolError):
+            return Result("error", str(value).strip() or "The tool failed.", None, error)
+        if type(value) is not str and isinstance(value, _SLOW_TO_ENCODE):
+            return await in_thread(self.encode, call, value)
+        return self.encode(call, value)
+
+    async def _still_stuck(self) -> str | None:
+        stuck = self.memory.stuck
+        await _ended([job for job in stuck if job in self.jobs], GRACE_SECONDS)  # A cancelled task may be cleaning up.
+        stuck[:] = [job for job in stuck if job.in_thread or job.task]
+        return stuck[0].call.name if stuck else None
+
+    def _give_up(self, job: Job, why: str) -> None:
+        if job.settled:
+            return
+        if job.context:
+            job.context.cancelled = True
+        if job.started is not None and job.tool and job.tool.exclusive:
+            self.memory.stuck.append(job)
+        self._settle(job, self._stopped(job, why))
+        if job.task:
+            job.task.cancel()
+            job.task.add_done_callback(lambda _: self.jobs.discard(job))  # In case it never began.
+
+    def _stopped(self, job: Job, why: str) -> Result:
+        if job.started is None or job.tool is None:
+            return not_run(job.call, f"it was stopped ({why}) before it started.")
+        if job.tool.read_only:
+            return Result("error", f"The call was stopped ({why}) and gave no result.")
+        advice = "It is safe to call again." if job.tool.idempotent else "Do not repeat it: check, or tell the user."
+        return Result("unknown", f"The call was stopped ({why}) after it had started. Its effect is unknown. {advice}")
+
+    def _settle(self, job: Job, outcome: Result | Hold | None) -> None:
+        if job.settled:
+            return
+        job.settled = True
+        if job.timer:
+            job.timer.cancel()
+        if job.has_slot:
+            self._slots.release()
+        if job.event:
+            job.event.set()
+        if job.void:
+            return
+        if isinstance(outcome, Result):
+            job.result = self._reckon(job.call, outcome)
+        self.settled(job, outcome if isinstance(outcome, Hold) else None)
+
+    def _reckon(self, call: Call, result: Result) -> Result:
+        """Remember what later calls need to know, and tell the model if it is going round in circles."""
+        if result.outcome == "ok":
+            self._failures.pop(call.name, None)
+            return result
+        self._note_toolset(call, result)
+        if result.outcome == "unknown":
+            self.memory.unknown.setdefault(call.name, []).append(call.input)
+        failures = self._failures.setdefault(call.name, [])
+        failures[:] = [*failures[-20:], (call.input, result.content)]
+        text = str(result.content)
+        if (count := failures.count(failures[-1])) >= REPEATS:
+            text += f"\nYou have repeated this same call {count} times with the same error. Try another way, or stop."
+        return self.encode(call, text, result.outcome, result.error)
+
+    def _note_toolset(self, call: Call, result: Result) -> None:
+        if call.toolset_name and result.outcome != "ok":
+            self._failed_toolsets.add(call.toolset_name)
+
+
+def _invoke(job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return tool.invoke(arguments, job.context)
+    finally:
+        job.in_thread = False
+
+
+async def _ended(jobs: Iterable[Job], seconds: float) -> None:
+    if tasks := [job.task for job in jobs if job.task and not job.task.done()]:
+        await asyncio.wait(tasks, timeout=seconds)

@@ -1,0 +1,121 @@
+"""POSTs with aiohttp, for a plain API key. Each event loop has one pool of connections, closed when the loop ends."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import urllib.request
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from ..errors import APIError
+from ..wire.failures import broken, from_response
+from ..wire.request import Request
+from .base import CONNECT_SECONDS, MAX_ERROR_BYTES, Feed, Transport
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
+_sessions: dict[tuple[int, asyncio.AbstractEventLoop], tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+
+
+class Direct(Transport):
+    def __init__(self, base_url: str, api_key: str, headers: dict[str, str]) -> None:
+        base = URL(base_url)
+        self.url = base.with_path(base.path.rstrip("/") + "/v1/messages", keep_query=True)
+        self._key = api_key
+        self._headers = {
+            "authorization": f"Bearer {api_key}",
+            "content-type": "application/json",
+            "accept": "application/json",
+            "user-agent": "toolturn",
+        } | headers
+        # Looked up once: aiohttp's own `trust_env` costs a thread hop on every request.
+        proxies = {} if urllib.request.proxy_bypass(base.host or "") else urllib.request.getproxies()
+        proxy = proxies.get(base.scheme) or proxies.get("all")
+        self._proxy = proxy and URL(proxy if "://" in proxy else f"http://{proxy}")
+
+    def secrets(self) -> list[str]:
+        return [self._key] if len(self._key) > 8 else []
+
+    async def post(self, request: Request, feed: Feed) -> None:
+        session = await _session()
+        try:
+            async with session.post(
+                self.url,
+                data=_Body(request.body),
+                headers=self._headers | request.headers,
+                allow_redirects=False,
+                proxy=self._proxy or None,
+            ) as response:
+                if response.status != 200:
+                    raise from_response(response.status, response.headers, await _start_of(response))
+                try:
+                    while chunk := await response.content.readany():
+                        feed(chunk)
+                except APIError as error:
+                    error.request_id = error.request_id or response.headers.get("request-id")
+                    raise
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # Not chained: aiohttp's errors carry the request's headers, key included.
+            detail = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
+            failure = broken(f"The connection to {self.url.origin()} failed ({type(error).__name__}: {detail:.300})")
+            failure.retryable = not isinstance(error, aiohttp.ClientConnectorCertificateError)
+        else:
+            return
+        raise failure
+
+
+class _Body(aiohttp.BytesPayload):
+    """Bytes without aiohttp's warning past 1 MB, which a history with images soon is."""
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__(b"", content_type="application/json")
+        self._value, self._size = body, len(body)
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+    except aiohttp.ClientError:  # The status says enough.
+        return b""
+
+
+async def _session() -> aiohttp.ClientSession:
+    key = os.getpid(), asyncio.get_running_loop()
+    if key not in _sessions:
+        _close_abandoned()
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=_TIMEOUT,
+        )
+        keeper = _keep(key, session)
+        _sessions[key] = session, keeper
+        await anext(keeper)
+    return _sessions[key][0]
+
+
+async def _keep(key: Any, session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
+    # A loop has no hook for its end, but it does close the async generators that are still suspended.
+    try:
+        yield
+    finally:
+        del _sessions[key]
+        await session.close()
+
+
+def _close_abandoned(*, exiting: bool = False) -> None:
+    """Close the pools of loops that were run by hand and never shut their generators down."""
+    for (pid, loop), (_, keeper) in list(_sessions.items()):
+        if pid == os.getpid() and loop.is_closed():
+            with contextlib.suppress(StopIteration, RuntimeError):
+                keeper.aclose().send(None)
+        elif pid == os.getpid() and exiting and not loop.is_running():
+            loop.run_until_complete(keeper.aclose())
+
+
+atexit.register(_close_abandoned, exiting=True)
