@@ -8,6 +8,7 @@ KEY = "dummy"
 PEERS = ("anthropic", "pydantic_ai", "langchain")
 EVERYONE = ("toolturn", *PEERS, "floor")
 NO_FLOOR = ("toolturn", *PEERS)
+BEST_PEER = ("toolturn", "anthropic", "floor")  # The others add a minute; `--only` brings them in.
 JOURNALS = ("toolturn", "anthropic", "langchain-sqlite")  # The best peer on short and crowd keeps nothing on disk.
 INTERFACES = ("toolturn", "toolturn-run", "toolturn-run_sync", "toolturn-stream_sync", "toolturn-sdk", "anthropic")
 
@@ -105,7 +106,7 @@ TABLES = {
             call_seconds=(0.6, 0.45, 0.3, 0.15),
         ),
         Workload("cold", "new process, one call, one answer", "cold", tools=1, turns=1, calls=1),
-        Workload("memory", "1,000 runs in flight", "memory", runs=1000, at_once=True, turns=1, calls=1),
+        Workload("memory", "1,000 runs in flight", "memory", BEST_PEER, runs=1000, at_once=True, turns=1, calls=1),
     ],
     "Tools alone": [
         Workload("define", "1,000 distinct tools, up to their definitions", "define", NO_FLOOR, tools=1000),
