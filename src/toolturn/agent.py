@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypedDict, Unpack
+from typing import Any, Generic, Literal, TypedDict, Unpack
 
 from typing_extensions import TypeForm
 
@@ -12,6 +12,7 @@ from .blocking import wait
 from .errors import DefinitionError, UsageError
 from .limits import Limits
 from .loop import choice, opening
+from .loop.background import WAIT_TYPE, wait_tool
 from .loop.budget import priced
 from .loop.choice import ToolChoice
 from .loop.driver import Driver
@@ -21,10 +22,12 @@ from .loop.run import OutputT, Run
 from .loop.stream import Stream, SyncStream
 from .params import Params, split
 from .tools.call import Call, Decision, Hooks
+from .tools.tool import Tool
 from .tools.toolbox import ToolLike, collect, refuse_any
 from .transport.choose import choose
 from .wire.definitions import check_caps
-from .wire.json import plain
+from .wire.json import JSON, plain
+from .wire.models import traits
 from .wire.request import Prefix
 from .wire.usage import Bill
 
@@ -32,6 +35,7 @@ Prompt = str | Sequence[Any]
 History = Run[Any] | Sequence[Any]
 Decisions = Mapping[str, Decision]
 
+MAX_LOADED = 100
 _DEFAULT_LIMITS = Limits()
 
 
@@ -50,6 +54,7 @@ class Agent(Generic[OutputT]):
         output: TypeForm[OutputT] | None = None,
         limits: Limits = _DEFAULT_LIMITS,
         cache: bool = True,
+        search: Literal["lexical", "semantic", False] = "lexical",
         journal: Journal | str | os.PathLike[str] | None = None,
         before_call: Callable[[Call], Any] | None = None,
         after_call: Callable[[Call, Any], Any] | None = None,
@@ -66,6 +71,8 @@ class Agent(Generic[OutputT]):
         body, headers = split(params)
         typed = _typed(output, body)
         by_name, definitions = collect(tools)
+        chosen = choice.parse(tool_choice, by_name, definitions)
+        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen)
         refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
         if limits.cost is not None:
             priced(Bill(model, {}, time.time()))
@@ -74,7 +81,7 @@ class Agent(Generic[OutputT]):
         self._plan = Plan(
             Prefix(model, _system(system), definitions, body, headers, cache=cache, follows=follows),
             by_name,
-            choice.parse(tool_choice, by_name, definitions),
+            chosen,
             typed,
             Hooks(before_call, after_call, approver),
             limits,
@@ -137,6 +144,12 @@ class Agent(Generic[OutputT]):
     def stream_sync(self, prompt: Prompt | None = None, **arguments: Unpack["StreamArguments"]) -> SyncStream[OutputT]:
         return SyncStream(self._opener(prompt, arguments))
 
+    def as_tool(self, name: str, description: str) -> Tool[..., Any]:
+        """This agent as a tool of another. Its cost, approvals and journal are those of the run that calls it."""
+        from .loop.subagent import agent_tool
+
+        return agent_tool(self._plan, name, description)
+
     def _opener(self, prompt: Any, arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, Driver]]:
         given = {name: value for name, value in {"prompt": prompt, **arguments}.items() if value is not None}
         opener, names = (
@@ -162,6 +175,27 @@ class StreamArguments(TypedDict, total=False):
     resume: Run[Any] | str | None
     decisions: Decisions | None
     limits: Limits | None
+
+
+def _with_runtime_tools(
+    tools: dict[str, Tool[..., Any]], definitions: list[JSON], model: str, search: Any, chosen: JSON | None
+) -> tuple[dict[str, Tool[..., Any]], list[JSON]]:
+    """Adds the search tool if definitions are deferred, and `wait` if calls can run in the background."""
+    if search not in ("lexical", "semantic", False):
+        raise DefinitionError(f'search must be "lexical", "semantic" or False, not {search!r}.')
+    deferred = any(tool.defer for tool in tools.values()) or any(each.get("defer_loading") for each in definitions)
+    if search and (deferred or len(definitions) > MAX_LOADED):
+        from .search.deferring import defer
+
+        keep = {"read_result", (chosen or {}).get("name", "")}
+        tools, definitions = defer(tools, definitions, model=model, semantic=search == "semantic", keep=keep)
+    declared = next((each for each in definitions if each.get("type") == WAIT_TYPE), None)
+    if declared or (traits(model).async_tools and any(tool.background for tool in tools.values())):
+        if "wait" in tools:
+            raise DefinitionError("With background tools the name 'wait' is the API's; rename that tool.")
+        tools = tools | {"wait": wait_tool(declared)}
+        definitions = definitions if declared else [*definitions, tools["wait"].definition]
+    return tools, definitions
 
 
 def _system(system: Any) -> Any:

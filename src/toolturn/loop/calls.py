@@ -10,6 +10,8 @@ from ..tools.context import Context
 from ..tools.media import Media
 from ..tools.runner import Job, Runner
 from ..tools.vetting import Hold
+from .background import declares_wait, wait_tool
+from .decisions import inner_plan, repeatable
 from .events import ProgressEvent, ResultEvent
 from .facts import CallFinished, CallHeld, CallStarted, Progressed
 from .state import in_background
@@ -17,15 +19,16 @@ from .state import in_background
 if TYPE_CHECKING:
     from .driver import Driver
 
-WAIT_TOOL = "wait_20261101"
-
 
 class Calls(Runner):
     def __init__(self, driver: "Driver", deps: Any) -> None:
         plan, state = driver.plan, driver.state
-        media = Media(state.messages, plan.prefix.model, citations=plan.output is None)
-        super().__init__(plan.tools, plan.hooks, driver.limits, deps, media, state.start.key)
         self.driver, self.state = driver, state
+        super().__init__(plan.tools, plan.hooks, driver.limits, deps, self.count_media(), state.start.key)
+        if state.tools is not plan.prefix.tools or state.withdrawn:
+            self.tools = {name: tool for name, tool in plan.tools.items() if name not in state.withdrawn}
+            if declares_wait(state.tools):
+                self.tools.setdefault("wait", wait_tool())
         self._live: dict[str, Job] = {}
         """Submitted and not settled."""
         self._early: dict[str, tuple[Job, Hold | None, float]] = {}
@@ -34,6 +37,19 @@ class Calls(Runner):
         for call in state.calls.values():
             if call.status == "unknown":
                 self.remember_unknown(call)
+
+    def count_media(self) -> Media:
+        plan = self.driver.plan
+        self.media = Media(self.state.messages, plan.prefix.model, citations=plan.output is None)
+        return self.media
+
+    def is_background(self, call: Call) -> bool:
+        tool = self.tools.get(call.tool_name)
+        direct = call.caller == "direct" and tool is not None and "input_schema" in tool.definition
+        return bool(tool and tool.background and direct and declares_wait(self.state.tools))
+
+    def any_in_background(self) -> bool:
+        return any(self.is_background(job.call) for job in self._live.values())
 
     def remember_unknown(self, call: Call) -> None:
         self.memory.unknown.setdefault(call.name, []).append(call.input)
@@ -78,18 +94,14 @@ class Calls(Runner):
     async def starting(self, job: Job) -> None:
         call, tool = job.call, job.tool
         assert tool
-        if call.id in self._early:
-            return
-        background = tool.background and call.caller == "direct" and self._can_wait(call)
-        if background or not tool.read_only:
+        background = tool.background and self.is_background(call)
+        if background or not tool.read_only or inner_plan(tool):
             changed = None if call.input == self.state.calls[call.id].input else call.input
-            self.driver.record(CallStarted(call.id, tool.read_only or tool.idempotent, background, changed))
+            self.driver.record(CallStarted(call.id, repeatable(tool), background, changed))
         await self.driver.log.save()
+        self.stopping |= self.driver.cancelled_above()
         if background:
             self.driver.wake()
-
-    def _can_wait(self, call: Call) -> bool:
-        return call.name != "wait" and any(tool.get("type") == WAIT_TOOL for tool in self.state.start.tools)
 
     def settled(self, job: Job, hold: Hold | None) -> None:
         if job.call.id in self._early:
@@ -143,11 +155,11 @@ class Calls(Runner):
                 self._progress[job.call.id] = value
 
         def report(value: Any) -> None:
-            if asyncio._get_running_loop() is self._loop:
+            if asyncio._get_running_loop() is self.loop:
                 progressed(value)
             else:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    self._loop.call_soon_threadsafe(progressed, value)
+                    self.loop.call_soon_threadsafe(progressed, value)
 
         context = super().context(job)
         context._report, context._whole_result, context._driver = report, self._whole_result, self.driver

@@ -13,13 +13,23 @@ from .state import State
 Tools = Mapping[str, Tool[..., Any]]
 
 
+def inner_plan(tool: Tool[..., Any]) -> Any:
+    """The plan of the agent that this tool stands for, if it does."""
+    return getattr(tool._function, "_toolturn_plan", None)
+
+
+def repeatable(tool: Tool[..., Any]) -> bool:
+    # Calling an agent again resumes its run, which knows for each of its own calls whether that is safe.
+    return tool.read_only or tool.idempotent or inner_plan(tool) is not None
+
+
 def resumed(tools: Tools, state: State) -> Resumed:
     """A call that was cut off runs again only if that was safe when it started and still is."""
     rerun = []
     for id, start in state.open.items():
         call = state.calls[id]
         tool = tools.get(call.tool_name)
-        if call.status == "running" and start and start.repeatable and tool and (tool.read_only or tool.idempotent):
+        if call.status == "running" and start and start.repeatable and tool and repeatable(tool):
             rerun.append(id)
     return Resumed(rerun)
 
@@ -35,8 +45,8 @@ def decide(tools: Tools, state: State, id: str, decision: Any, encode: Callable[
     if inner:
         if call.finished:
             return None
-        inner_tools = getattr(_tool_for(tools, call), "_plan").tools  # noqa: B009
-        fact = decide(inner_tools, state.children[own], inner, decision, encode)
+        plan = inner_plan(_tool_for(tools, call))
+        fact = decide(plan.tools if plan else {}, state.children[own], inner, decision, encode)
         return fact and Nested(own, fact)
     match decision:
         case Approve() if call.reason == "approval" and (asked or "1") == str(call.asked):
@@ -48,7 +58,8 @@ def decide(tools: Tools, state: State, id: str, decision: Any, encode: Callable[
             check_fit(tools, call)
             return Decided(own, "retry")
         case Deny() if call.reason in ("approval", "unknown_outcome"):
-            return Decided(own, "deny", result=_finished(call, denied(call, decision)))
+            outcome, text, _, _ = denied(call, decision)
+            return Decided(own, "deny", result=_finished(call, encode(call, text)._replace(outcome=outcome)))
         case Answer(value) if call.reason in ("approval", "unknown_outcome"):
             return Decided(own, "answer", result=_finished(call, encode(call, value)))
     return None

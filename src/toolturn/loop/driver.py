@@ -6,13 +6,15 @@ However `drive` ends, nothing is left running, every started call has a result, 
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from ..errors import APIError, ToolturnError
+from ..blocking import wait
+from ..errors import APIError, ToolturnError, UsageError
 from ..limits import Limits
 from ..tools.vetting import ask
 from ..tools.vetting import log as logger
+from . import toolchanges
 from .asking import Asker
 from .budget import Budget
 from .calls import Calls
@@ -114,7 +116,7 @@ class Driver:
         for call in pending(self.state) if approver else ():
             if approver and call.reason == "approval" and (decision := await ask(approver, call)):
                 try:
-                    fact = decide(self.plan.tools, self.state, call.id, decision, self.calls.encode)
+                    fact = decide(self.calls.tools, self.state, call.id, decision, self.calls.encode)
                 except ToolturnError as error:
                     self.notice(str(error))
                 else:
@@ -140,10 +142,36 @@ class Driver:
             apply(self.state, fact)
             self.log.append(fact)
 
+    def on_loop(self, action: Callable[[], None]) -> None:
+        """Do something to the live run, from any thread."""
+
+        def act() -> None:
+            if self.closing:
+                raise UsageError("The run has ended, so it was not changed. Start another with it as history=.")
+            action()
+            self.wake()
+
+        async def act_there() -> None:
+            act()
+
+        if self.closing or asyncio._get_running_loop() is self.calls.loop:
+            act()
+        else:
+            wait(act_there(), self.calls.loop)
+
+    def add_tools(self, tools: Iterable[Any]) -> None:
+        self.on_loop(lambda: toolchanges.add(self, tools))
+
+    def remove_tools(self, tools: Iterable[Any]) -> None:
+        self.on_loop(lambda: toolchanges.remove(self, tools))
+
     def notice(self, text: str) -> None:
         logger.info("Run %s: %s", self.log.id, text)
         if self.emit:
             self.emit(NoticeEvent(text))
+
+    def cancelled_above(self) -> bool:
+        return self.parent is not None and (self.parent[0].calls.stopping or self.parent[0].cancelled_above())
 
     def seconds_left(self, now: float) -> float:
         limit, state = self.limits.seconds, self.state

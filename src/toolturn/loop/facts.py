@@ -45,6 +45,8 @@ class Started(_Fact, frozen=True):
     """The full text of the results that are cut in `history`."""
     holds_prompt: bool = False
     """Whether `history` had to be mended together with the prompt, and so ends with it."""
+    markers_dropped: int = 0
+    """How many of the user's oldest cache markers the API has no room for."""
 
 
 class Said(_Fact, frozen=True):
@@ -137,6 +139,21 @@ class ThinkingDropped(_Fact, frozen=True):
     place: tuple[int, int]
 
 
+class Compacted(_Fact, frozen=True):
+    """The history outgrew the context window, and starts again as these messages."""
+
+    messages: list[JSON]
+
+
+class ToolsChanged(_Fact, frozen=True):
+    name: str
+    available: bool
+    block: JSON | None = None
+    """For a system message that tells the model."""
+    declare: JSON | None = None
+    """A definition to add to `tools`."""
+
+
 class Resumed(_Fact, frozen=True):
     rerun: list[str] = []
     """Of the calls that were cut off, those that run again. The others wait with an unknown outcome."""
@@ -165,6 +182,8 @@ Fact = (
     | CallFinished
     | Decided
     | ThinkingDropped
+    | Compacted
+    | ToolsChanged
     | Resumed
     | Stopped
     | Nested

@@ -2,11 +2,12 @@
 
 import builtins
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
+from ..errors import UsageError
 from ..wire.json import JSON, plain
 from .facts import Status
-from .log import Log, decode_facts
+from .log import Log, decode_facts, replayed
 from .run import Run
 
 if TYPE_CHECKING:
@@ -23,11 +24,14 @@ class Journal:
 
     def list(self, status: Status | None = None, *, limit: int | None = None) -> "builtins.list[Entry]":
         """The `id`, `status`, `created`, `updated` and `parent` of each run, newest first."""
+        if status is not None and status not in get_args(Status):
+            raise UsageError(f"There is no status {status!r}; the statuses are {', '.join(get_args(Status))}.")
         return self._store.list(status, limit)
 
     def load(self, run_id: str) -> Run[Any]:
         """The run as it is stored. Its `output` is text: only an agent knows the type."""
-        return Run(Log(run_id, self._store, decode_facts(self._store, run_id, self._store.read(run_id))))
+        facts = decode_facts(self._store, run_id, self._store.read(run_id))
+        return Run(Log(run_id, self._store, facts), None, replayed(run_id, facts))
 
     def export(self, run_id: str) -> JSON:
         """The whole run as plain JSON, with the history that it took from earlier runs."""

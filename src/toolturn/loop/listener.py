@@ -6,6 +6,7 @@ from ..tools.call import Call
 from ..wire.json import JSON, clean
 from ..wire.stream import Reply
 from . import choice
+from .decisions import inner_plan
 from .events import CallEvent, InputEvent, RetractEvent, TextEvent, ThinkingEvent
 from .verdict import call_id
 
@@ -14,14 +15,15 @@ if TYPE_CHECKING:
 
 
 class Listener:
-    def __init__(self, driver: "Driver") -> None:
+    def __init__(self, driver: "Driver", *, aside: bool = False) -> None:
+        """`aside`: the reply is not part of the conversation."""
         self.reply = Reply(self)
-        self._driver, self._emit = driver, driver.emit
+        self._driver, self._emit = driver, None if aside else driver.emit
         self._ids: dict[int, str] = {}
         self._taken: set[str] = set()
         self._written: int | None = None
         """The index of the call that is being written."""
-        self._eager = True
+        self._eager = not aside
         self._text: list[str] = []
 
     def opened(self, index: int, block: JSON) -> None:
@@ -70,7 +72,7 @@ class Listener:
         driver, block = self._driver, self.reply.content[index]
         call = Call.of(block, self._ids[index])
         tool = driver.calls.tools.get(call.tool_name)
-        if not (tool and tool.read_only and not tool.background and self.reply.complete(index)):
+        if not (tool and tool.read_only and not (tool.background or inner_plan(tool)) and self.reply.complete(index)):
             return False
         if choice.bars(driver.state.start.tool_choice, driver.state.forcing, call.name, len(self._taken) - 1):
             return False

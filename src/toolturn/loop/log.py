@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import JournalError, RunBusy, ToolturnError
+from ..errors import JournalError, RunBusy, ToolturnError, UsageError
 from ..wire.json import encode
 from .facts import Fact, Resumed, Started, Stopped
 from .state import State, conversation, replay
@@ -21,6 +21,11 @@ class Log:
         self._claim: Claim | None = None
         self._held = threading.Lock()
         self._failure: ToolturnError | None = None
+
+    @property
+    def start(self) -> Started:
+        assert isinstance(self.facts[0], Started)
+        return self.facts[0]
 
     def hold(self, claim: "Claim | None" = None) -> "Log":
         if not self._held.acquire(blocking=False):
@@ -66,6 +71,22 @@ def wholes(state: State) -> dict[str, str]:
     return state.start.wholes | {call.id: call.whole for call in state.calls.values() if call.whole}
 
 
+def is_stored(log: Log, count: int) -> bool:
+    """Whether the journal still has this many facts of this run: it may have been deleted, and its id used again."""
+    try:
+        rows = log.store.read(log.id) if log.store else []
+    except UsageError:
+        return False
+    return len(rows) >= count and log.start.key.encode() in rows[0]
+
+
+def replayed(id: str, facts: list[Fact]) -> State:
+    try:
+        return replay(facts)
+    except (LookupError, StopIteration, TypeError, AttributeError) as error:
+        raise _unreadable(id, repr(error)) from None
+
+
 def decode_facts(store: "Store", id: str, rows: list[bytes]) -> list[Fact]:
     """A stored run's facts, with the history that it took from earlier runs put back."""
     chain = [_decode(id, rows)]
@@ -78,7 +99,7 @@ def decode_facts(store: "Store", id: str, rows: list[bytes]) -> list[Fact]:
         chain.append(_decode(parent[0], earlier))
     facts = chain.pop()
     while chain:
-        state, facts = replay(facts), chain.pop()
+        state, facts = replayed(id, facts), chain.pop()
         facts[0] = replace(facts[0], history=conversation(state), wholes=wholes(state))
     return facts
 
@@ -89,7 +110,11 @@ def _decode(id: str, rows: list[bytes]) -> list[Fact]:
         if not (facts and isinstance(facts[0], Started)):
             raise ValueError("it has no start")
     except ValueError as error:
-        raise JournalError(
-            f"Run {id} cannot be read ({error}). If a newer toolturn wrote it, upgrade; otherwise restore a backup."
-        ) from None
+        raise _unreadable(id, str(error)) from None
     return facts
+
+
+def _unreadable(id: str, why: str) -> JournalError:
+    return JournalError(
+        f"Run {id} cannot be read ({why}). If a newer toolturn wrote it, upgrade; else restore a backup."
+    )

@@ -13,7 +13,7 @@ from ..wire.json import JSON, plain
 from ..wire.usage import Usage, cost, total
 from .facts import Fact, Status
 from .log import Log
-from .state import State, all_text, conversation, final_text, pending, replay
+from .state import State, answer, conversation, pending, replay
 
 if TYPE_CHECKING:
     from ..tools.output import Output
@@ -62,9 +62,7 @@ class Run(Generic[OutputT]):
             why = f" ({self.reason})" if self.reason else ""
             remedy = _REMEDIES.get(self.status, "Resume it, or continue it with history=.")
             raise RunIncomplete(f"Run {self.id} has no output: its status is {self.status!r}{why}. {remedy}")
-        state = self._state
-        output: Any = self._output.parse(final_text(state.answer)) if self._output else all_text(state.answer)
-        return output  # type: ignore[no-any-return]
+        return answer(self._state, self._output)  # type: ignore[no-any-return]
 
     @cached_property
     def messages(self) -> list[JSON]:

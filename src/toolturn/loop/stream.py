@@ -44,20 +44,15 @@ class _Stream(Generic[OutputT]):
         if not (isinstance(text, str) and text.strip()):
             raise UsageError("say() takes text that is not empty.")
         driver = self._entered()
+        driver.on_loop(lambda: driver.record(Said(clean(text), "user")))
 
-        def say() -> None:
-            if driver.closing:
-                raise UsageError("The run has ended, so this was not said. Start another with history=stream.run.")
-            driver.record(Said(clean(text), "user"))
-            driver.wake()
+    def add_tools(self, *tools: Callable[..., Any]) -> None:
+        """Give the model more tools from its next turn on, in this run only."""
+        self._entered().add_tools(tools)
 
-        async def say_there() -> None:
-            say()
-
-        if driver.closing or asyncio._get_running_loop() is self._loop:
-            say()
-        else:
-            wait(say_there(), self._loop)
+    def remove_tools(self, *tools: Callable[..., Any] | str) -> None:
+        """Withdraw tools. A call to one that has not started by now does not run."""
+        self._entered().remove_tools(tools)
 
     def _entered(self) -> Driver:
         if self._driver is None:

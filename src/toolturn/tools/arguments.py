@@ -13,7 +13,7 @@ from ..wire.json import JSON, clean, decode, encode
 from .keys import Aliases
 from .phrases import compact, cut
 from .repair import MAX_PROBLEMS, Mended, Problem, Repair
-from .walk import MAX_DEPTH, levels, nests_deeper
+from .walk import MAX_DEPTH, levels, nests_deeper, used_defs
 
 MAX_BYTES = 10_000_000
 
@@ -42,7 +42,7 @@ class Checker:
 
     def check(self, input: Any) -> Mended:
         """A repaired copy of the input under its original keys, and the problems that remain."""
-        value = self._own_copy(input)
+        value = self.aliases.back(_copy(input), self._schema)
         if self._is_valid(value):
             return value, []
         try:
@@ -56,13 +56,9 @@ class Checker:
                 problems = [Problem(tuple(error.instance_path), cut(error.message, 200))]
         return value, problems
 
-    def require_exact(self, input: Any) -> None:
-        """Refuses even what `check` would repair, as the API does with an example."""
-        value, problems = self.check(input)
-        if not problems and not self._is_valid(self._own_copy(input)):
-            problems = [Problem((), f"expected the schema's exact types and spelling: {cut(compact(value), 400)}")]
-        if problems:
-            raise self.refusal(problems)
+    def repaired(self, input: Any) -> Any:
+        """A valid input as it will be used, under the keys that the model knows."""
+        return self.aliases.forth(self.check(input)[0])
 
     def refusal(self, problems: list[Problem], title: str = "Invalid input:") -> ToolError:
         lines = list(dict.fromkeys(f"- {self._place(p.path)}: {cut(p.text, 500)}" for p in problems))
@@ -76,9 +72,6 @@ class Checker:
         )
         return cut("".join(steps).removeprefix("."), 300) or "(top level)"
 
-    def _own_copy(self, input: Any) -> Any:
-        return self.aliases.back(_copy(input), self._schema)
-
     def _fits(self, value: Any, schema: Any, *keywords: str) -> bool:
         """The verdict of a part of the schema, of some keywords of that part, or of a pattern."""
         key = id(schema), keywords
@@ -86,7 +79,8 @@ class Checker:
             part = {"pattern": schema} if isinstance(schema, str) else schema
             if isinstance(part, dict):
                 part = {keyword: part[keyword] for keyword in keywords or part}
-                part["$defs"] = self._schema.get("$defs", {})
+                defs = self._schema.get("$defs", {})
+                part["$defs"] = {name: defs[name] for name in used_defs(part, defs)}
             self._parts[key] = compile_schema(part, self._formats)
         return self._parts[key].is_valid(value)  # type: ignore[no-any-return]
 

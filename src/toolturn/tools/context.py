@@ -6,6 +6,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from ..errors import UsageError
+
 Deps = TypeVar("Deps", default=Any)
 
 
@@ -31,3 +33,16 @@ class Context(Generic[Deps]):
         """Tell stream listeners how the call is going. Safe from any thread."""
         if self._report:
             self._report(value)
+
+    def add_tools(self, *tools: Callable[..., Any]) -> None:
+        """Give the model more tools from its next turn on, in this run only."""
+        self._run().add_tools(tools)
+
+    def remove_tools(self, *tools: Callable[..., Any] | str) -> None:
+        """Withdraw tools. A call to one that has not started by now does not run."""
+        self._run().remove_tools(tools)
+
+    def _run(self) -> Any:
+        if self._driver is None:
+            raise UsageError("Tools can be changed only in an agent's run; with a Toolbox, make a new one.")
+        return self._driver

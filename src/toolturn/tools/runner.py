@@ -8,7 +8,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,18 +21,22 @@ from ..wire.json import JSON, plain
 from .call import Call, Hooks, Outcome, Result, not_run
 from .context import Context
 from .media import Media
-from .results import Document, Image, to_content
+from .results import to_content
 from .tool import Tool
 from .vetting import Cleared, Hold, callback, log, repeats, unknown_tool, vet
 
 GRACE_SECONDS = 2
 REPEATS = 3
 
-_SLOW_TO_ENCODE = (bytes, Iterator, Image, Document)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class Suspended(BaseException):
     """Raised by a tool that cannot finish until someone decides something: an agent used as a tool."""
+
+
+class Interrupted(Exception):
+    """Raised by a tool that lost touch with whatever does its work, which may or may not have been done."""
 
 
 @dataclass(slots=True, eq=False)
@@ -79,7 +83,7 @@ class Runner:
         self.jobs: set[Job] = set()
         """Those whose task has not ended."""
         self.stopping = False
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._slots = asyncio.Semaphore(limits.parallel)
         self._barrier: list[Job] = []
         self._since: list[Job] = []
@@ -112,7 +116,7 @@ class Runner:
             self._since.append(job)
         if call.status == "new":
             self.jobs.add(job)
-            job.task = self._loop.create_task(self._run(job, after))
+            job.task = self.loop.create_task(self._run(job, after))
         else:
             job.settled = True
             if call.content is not None:
@@ -193,7 +197,7 @@ class Runner:
             return not_run(call, f"an earlier call to {name}, which must run alone, has not ended.")
         seconds = tool.timeout or self.limits.tool_seconds
         if seconds < math.inf:
-            job.timer = self._loop.call_later(seconds, self._give_up, job, f"timed out after {seconds:g} s")
+            job.timer = self.loop.call_later(seconds, self._give_up, job, f"timed out after {seconds:g} s")
         vetted = await vet(call, tool, self.hooks)
         if not isinstance(vetted, Cleared):
             return vetted
@@ -205,6 +209,8 @@ class Runner:
         await self.starting(job)
         if job.settled or job.void or self.stopping:
             return self._stopped(job, "cancelled")
+        if call.tool_name not in self.tools:
+            return not_run(call, f"{call.tool_name} is no longer available.")
         return await self._execute(job, tool, arguments)
 
     async def _execute(self, job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Result:
@@ -215,10 +221,14 @@ class Runner:
         try:
             job.in_thread = not tool.is_async
             value = (
-                await in_thread(_invoke, job, tool, arguments) if job.in_thread else tool.invoke(arguments, job.context)
+                await in_thread(self._invoke, job, tool, arguments)
+                if job.in_thread
+                else tool.invoke(arguments, job.context)
             )
             if inspect.isawaitable(value):
                 value = await value
+        except Interrupted as interrupted:
+            return self._stopped(job, str(interrupted))._replace(error=interrupted)
         except ToolError as told:
             value = error = told
         except (Exception, SystemExit, BaseExceptionGroup) as unexpected:
@@ -226,6 +236,8 @@ class Runner:
             value, error = ToolError(f"The tool failed with an unexpected {type(unexpected).__name__}."), unexpected
         if job.settled or job.void:
             return self._stopped(job, "cancelled")
+        if type(value) is Result:
+            return value
         if self.hooks.after_call:
             try:
                 changed = await callback(self.hooks.after_call, replace(call, input=plain(call.input)), value)
@@ -237,9 +249,16 @@ class Runner:
             value = value if changed is None else changed
         if isinstance(value, ToolError):
             return Result("error", str(value).strip() or "The tool failed.", None, error)
-        if type(value) is not str and isinstance(value, _SLOW_TO_ENCODE):
-            return await in_thread(self.encode, call, value)
-        return self.encode(call, value)
+        return self.encode(call, value) if _is_small(value) else await in_thread(self.encode, call, value)
+
+    def _invoke(self, job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
+        try:
+            value = tool.invoke(arguments, job.context)
+            if self.hooks.after_call or inspect.isawaitable(value) or isinstance(value, ToolError) or job.settled:
+                return value
+            return self.encode(job.call, value)  # Here, as a cursor or generator belongs to this thread.
+        finally:
+            job.in_thread = False
 
     async def _still_stuck(self) -> str | None:
         stuck = self.memory.stuck
@@ -303,11 +322,18 @@ class Runner:
             self._failed_toolsets.add(call.toolset_name)
 
 
-def _invoke(job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
-    try:
-        return tool.invoke(arguments, job.context)
-    finally:
-        job.in_thread = False
+def _is_small(value: Any) -> bool:
+    """Whether it is a little plain data, which is quicker to encode than to hand to a thread."""
+    nodes = [value]
+    for node in nodes:
+        if type(node) in _SCALARS:
+            continue
+        is_record = hasattr(node, "__pydantic_fields__") and hasattr(node, "__dict__")
+        children = vars(node).values() if is_record else node.values() if type(node) is dict else node
+        if not (is_record or type(node) in (dict, list, tuple)) or len(nodes) + len(children) > 500:
+            return False
+        nodes += children
+    return True
 
 
 async def _ended(jobs: Iterable[Job], seconds: float) -> None:

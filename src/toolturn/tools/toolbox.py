@@ -35,6 +35,8 @@ def collect(entries: Iterable[ToolLike]) -> tuple[dict[str, Tool[..., Any]], lis
                     "use Tool.from_definition(definition, handler). A plain dict is for the API's server tools."
                 )
             definitions.append(plain(dict(entry)))
+        elif not callable(entry) and hasattr(entry, "as_tool"):
+            raise DefinitionError("An agent needs a name to be a tool; pass agent.as_tool(name, description).")
         else:
             tool = as_tool(entry)
             if tool.name in tools:
@@ -144,7 +146,8 @@ class _Runner(Runner):
                 )
                 self.calls[call.id] = replace(approved, status="new")
             case Deny():
-                self._finish(call, denied(call, decision))
+                outcome, text, _, _ = denied(call, decision)
+                self._finish(call, self.encode(call, text, outcome))
             case Answer():
                 self._finish(call, self.encode(call, decision.value))
             case _:

@@ -42,7 +42,7 @@ async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Resul
         if not (hooks.before_call or tool.approval or call.approved):
             return Cleared(call.input, arguments)
         # People and hooks judge the input as the tool will get it, not as the model spelt it.
-        input = plain(call.input)
+        input = tool._checker.repaired(call.input)
         if hooks.before_call:
             seen = replace(call, input=plain(input))
             verdict = await callback(hooks.before_call, seen)

@@ -102,7 +102,8 @@ class Prefix:
 
 
 def with_betas(headers: dict[str, str], betas: Sequence[str]) -> dict[str, str]:
-    return headers | {"anthropic-beta": ",".join(filter(None, [headers.get("anthropic-beta"), *betas]))}
+    given = headers.get("anthropic-beta", "")
+    return headers | {"anthropic-beta": ",".join(dict.fromkeys(filter(None, [*given.split(","), *betas])))}
 
 
 def as_blocks(content: str | list[JSON]) -> list[JSON]:
@@ -116,6 +117,19 @@ def markers(items: Any) -> Iterator[str]:
             yield from markers(item.get("content"))
             if marker := item.get("cache_control"):
                 yield marker.get("ttl", "5m")
+
+
+def without_markers(items: list[JSON], count: int) -> list[JSON]:
+    """A copy of these messages or blocks that lacks their first `count` markers."""
+    copied = []
+    for item in items:
+        if count and (inner := len(list(markers(item.get("content"))))):
+            item = item | {"content": without_markers(item["content"], count)}
+            count = max(0, count - inner)
+        if count and item.get("cache_control"):
+            item, count = {key: value for key, value in item.items() if key != "cache_control"}, count - 1
+        copied.append(item)
+    return copied
 
 
 def _marked(blocks: list[JSON], marker: JSON) -> list[JSON]:

@@ -1,0 +1,88 @@
+"""What a new run starts from: its prompt, and a history that is legal under the tools the agent has now."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import UsageError
+from ..wire.json import JSON, plain
+from ..wire.request import MAX_MARKERS, as_blocks, markers
+from .log import wholes
+from .plan import Plan
+from .run import Run
+from .state import conversation, without_tool_changes
+
+
+def content_of(prompt: Any) -> str | list[JSON]:
+    if isinstance(prompt, bytes) or prompt is None:
+        raise UsageError(f"The prompt must be text or a list of content blocks, not {type(prompt).__name__}.")
+    try:
+        content = plain(prompt)
+    except TypeError as error:
+        raise UsageError(f"The prompt must be text or a list of content blocks: {error}.") from None
+    blocks = content if isinstance(content, list) else [content]
+    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    if any(isinstance(block, dict) and "role" in block for block in blocks):
+        raise UsageError("The prompt holds messages. Pass those as history=, and the new content as the prompt.")
+    if not all(isinstance(block, dict) and "type" in block for block in blocks):
+        raise UsageError("The prompt must be text or a list of content blocks, each a dict with a type.")
+    if all(block["type"] == "text" and not str(block.get("text") or "").strip() for block in blocks):
+        raise UsageError("The prompt is empty; give it some text.")
+    return content if isinstance(content, str) else blocks
+
+
+def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
+    """The fields of `Started` that hold the prompt and what came before it."""
+    fields: JSON = {"prompt": prompt}
+    messages, legal = history or [], not history
+    if isinstance(history, Run):
+        state = history._state
+        if history.status == "running" or state.open:
+            raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
+        messages, legal = conversation(state), not state.server_calls
+        fields["wholes"] = wholes(state)
+    elif isinstance(messages, str | Mapping):
+        raise UsageError(f"history must be an earlier Run or a list of messages, not a {type(history).__name__}.")
+    if not messages and isinstance(prompt, str):
+        return fields
+    from ..wire.repair import repair_history
+
+    asked = [{"role": "user", "content": prompt}]
+    if legal:
+        asked = repair_history(asked)
+        fields |= {"prompt": asked[0]["content"], "history": _for_tools(messages, plan.prefix.tools)}
+        if messages and plan.store and history._log.store == plan.store and fields["history"] == messages:
+            fields["parent"] = history.id, history._count
+    else:
+        mended = repair_history([*messages, *asked])
+        fields |= {"history": _for_tools(mended, plan.prefix.tools), "holds_prompt": True}
+    lifetimes = list(markers(fields["history"] + (asked if legal else [])))
+    too_many = len(lifetimes) + len(plan.prefix.markers) - MAX_MARKERS
+    # A long-lived marker may not follow a short-lived one.
+    too_early = [n + 1 for n, ttl in enumerate(lifetimes) if ttl != "1h" and "1h" in lifetimes[n:]]
+    return fields | {"markers_dropped": max(0, too_many, *too_early)}
+
+
+def _for_tools(messages: list[JSON], definitions: list[JSON]) -> list[JSON]:
+    """The API refuses a reference to a tool that is not declared, so such a search result becomes text."""
+    names = {definition.get("name") for definition in definitions}
+
+    def fitted(block: JSON) -> JSON:
+        content = block.get("content")
+        if block["type"] == "tool_result" and isinstance(content, list):
+            found = [part["tool_name"] for part in content if part["type"] == "tool_reference"]
+            if not names.issuperset(found):
+                return block | {"content": f"Found: {', '.join(found)}. Some of these are no longer available."}
+        elif block["type"] == "tool_search_tool_result" and isinstance(content, dict) and "tool_references" in content:
+            still = [reference for reference in content["tool_references"] if reference["tool_name"] in names]
+            return block | {"content": content | {"tool_references": still}}
+        return block
+
+    return [
+        message if isinstance(message["content"], str) else message | {"content": list(map(fitted, message["content"]))}
+        for message in without_tool_changes(messages)
+    ]
+
+
+def has_background_calls(messages: list[JSON]) -> bool:
+    blocks = (block for message in messages for block in as_blocks(message["content"]))
+    return any(block["type"] == "tool_result" and block.get("status") == "running" for block in blocks)

@@ -1,0 +1,87 @@
+"""The requests of one run, built from its state. Each message is encoded once."""
+
+from ..wire.json import JSON, encode
+from ..wire.request import Request, markers, with_betas
+from ..wire.usage import context_tokens, estimate
+from . import choice
+from .plan import Plan
+from .state import State, is_tool_change
+from .toolchanges import BY_REFERENCE
+
+COMPACTION_BETA = "compact-2026-09-04"
+_INLINE_BETA = "inline-tools-2026-09-15"
+_REFERENCES_BETA = "mid-conversation-tool-changes-2026-07-01"
+_REPLY_ONLY = ("context_management", "stop_sequences")
+
+
+class Requests:
+    def __init__(self, plan: Plan, state: State) -> None:
+        self.state, self.plan = state, plan
+        self.prefix = plan.prefix
+        self.encoded: list[bytes] = []
+        self.tokens = 0
+        """About how many the next request will read."""
+        self.measured = False
+        """Whether that starts from the API's own count."""
+        self._messages: list[JSON] | None = None
+        self._marked: list[str] = []
+        self._betas: dict[str, None] = {}
+
+    def catch_up(self) -> None:
+        state, prefix = self.state, self.prefix
+        # A run keeps the tools and system prompt that it began with: its thinking and cache are bound to them.
+        if state.tools != prefix.tools or state.start.system != prefix.system:
+            self.prefix = prefix.replace(system=state.start.system, tools=state.tools)
+        if state.messages is not self._messages:
+            self._messages, self.encoded, self._marked = state.messages, [], []
+            self.tokens, self.measured = self.prefix.tokens, False
+        for message in state.messages[len(self.encoded) :]:
+            self.encoded.append(encoded := encode(message))
+            if state.last and message["content"] is state.last.content and (count := context_tokens(state.last.usage)):
+                self.tokens, self.measured = count, True
+                continue
+            self.tokens += estimate(encoded)
+            if b'"cache_control"' in encoded:
+                self._marked += markers([message])
+            if message["role"] != "user":
+                self._note_betas(message)
+
+    def next(self, max_tokens: int, forcing: bool) -> Request:
+        state, params = self.state, self.prefix.params
+        fields: JSON = {"max_tokens": max_tokens}
+        if (asked := state.start.tool_choice) and self.prefix.tools:
+            fields["tool_choice"] = asked if forcing else choice.relaxed(asked)
+        container = params.get("container")
+        if state.container and (state.server_calls or self.prefix.runs_code):
+            container = container | {"id": state.container} if isinstance(container, dict) else state.container
+        if container:
+            fields["container"] = container
+        if "resumption" in params:
+            token = state.last.token if state.paused and state.last else None
+            fields["resumption"] = params["resumption"] | ({"token": token} if token else {})
+        messages = self.encoded
+        if state.announced:
+            self._note_betas(changes := {"role": "system", "content": state.announced})
+            messages = [*messages, encode(changes)]
+        return self._with_betas(self.prefix.request(messages, fields, self._marked))
+
+    def summary(self, count: int, fields: JSON, last: JSON | None) -> Request:
+        """For a summary of the first `count` messages, without the parameters that shape an answer."""
+        params = {name: value for name, value in self.prefix.params.items() if name not in _REPLY_ONLY}
+        config = {key: value for key, value in params.pop("output_config", {}).items() if key != "format"}
+        prefix = self.prefix.replace(params=params | ({"output_config": config} if config else {}))
+        while self.state.messages[count - 1]["role"] == "system":
+            count -= 1
+        messages = self.encoded[:count] + ([encode(last)] if last else [])
+        request = self._with_betas(prefix.request(messages, fields, self._marked))
+        return request if last else request._replace(headers=with_betas(request.headers, [COMPACTION_BETA]))
+
+    def _note_betas(self, message: JSON) -> None:
+        content = message["content"]
+        if is_tool_change(message):
+            self._betas[_REFERENCES_BETA if self.plan.transport.platform in BY_REFERENCE else _INLINE_BETA] = None
+        elif isinstance(content, list) and content[0]["type"] == "compaction" and content[0].get("signature"):
+            self._betas[COMPACTION_BETA] = None
+
+    def _with_betas(self, request: Request) -> Request:
+        return request._replace(headers=with_betas(request.headers, list(self._betas))) if self._betas else request

@@ -1,0 +1,65 @@
+"""An agent as a tool. Its facts go into its caller's run, so cost, limits, approvals and crashes need nothing new."""
+
+import math
+from typing import Any
+
+from ..errors import APIError, ToolError
+from ..tools.context import Context
+from ..tools.runner import Suspended
+from ..tools.tool import Tool
+from ..wire.json import JSON
+from .decisions import resumed
+from .driver import Driver
+from .facts import Nested
+from .opening import begin, first_facts
+from .plan import Plan
+from .state import answer
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "prompt": {"type": "string", "pattern": r"\S", "description": "The whole task. The agent sees nothing else."}
+    },
+    "required": ["prompt"],
+    "additionalProperties": False,
+}
+
+
+def agent_tool(plan: Plan, name: str, description: str) -> Tool[..., Any]:
+    definition = {"name": name, "description": description, "input_schema": _SCHEMA}
+    return Tool.from_definition(definition, Delegate(plan), timeout=math.inf)
+
+
+class Delegate:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = self._toolturn_plan = plan
+
+    async def __call__(self, input: JSON, ctx: Context[Any]) -> Any:
+        parent: Driver | None = ctx._driver
+        if parent is None:
+            return await self._alone(input["prompt"], ctx.deps)
+        known = parent.state.children.get(ctx.call_id)
+        opening = [resumed(self.plan.tools, known)] if known else first_facts(self.plan, input["prompt"], None, None)
+        for fact in opening:
+            parent.record(Nested(ctx.call_id, fact))
+        state = parent.state.children[ctx.call_id]
+        try:
+            await Driver(self.plan, parent.log, state, ctx.deps, self.plan.limits, (parent, ctx.call_id)).drive()
+        except APIError as error:
+            parent.failure = error
+            raise Suspended from None
+        assert state.stopped
+        if state.stopped.status == "waiting":
+            raise Suspended
+        return self._result(state)
+
+    async def _alone(self, prompt: str, deps: Any) -> Any:
+        """In a Toolbox there is no run to join."""
+        return self._result((await (await begin(self.plan, prompt, None, deps, None, None)).run())._state)
+
+    def _result(self, state: Any) -> Any:
+        if state.stopped.status != "done":
+            ran = [call.name for call in state.calls.values() if call.attempt]
+            why = " ".join(filter(None, state.stopped))
+            raise ToolError(f"The agent did not finish ({why}). Tools with effects that it started: {ran or 'none'}.")
+        return answer(state, self.plan.output)

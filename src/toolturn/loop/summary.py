@@ -1,0 +1,95 @@
+"""Makes room in the context window: by the API's compaction where there is one, or else by asking for a summary."""
+
+from typing import TYPE_CHECKING, Literal
+
+from ..wire.json import JSON, encode
+from ..wire.usage import estimate
+from . import compaction
+from .facts import Compacted, Ending, Replied
+from .listener import Listener
+from .past import has_background_calls
+from .state import all_text
+from .verdict import billed_model
+
+if TYPE_CHECKING:
+    from .asking import Asker
+
+ATTEMPTS = 5
+_FULL = Ending("limit", "model_context_window_exceeded")
+
+
+async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | None:
+    """One step towards a history that fits. False if there is none to take, and the request is worth sending."""
+    state, requests = asker.state, asker.requests
+    error, tokens = asker.overflow or (None, requests.tokens)
+    overflows = state.faults.get("too_long", 0)
+    if overflows > ATTEMPTS or state.faults.get("summary", 0) >= ATTEMPTS:
+        return _FULL
+    guesses = list(map(estimate, requests.encoded))
+    scale = max(tokens, requests.tokens) / (requests.prefix.tokens + sum(guesses))
+    sizes = [guess * scale for guess in guesses]
+    # Each refusal beyond the first shows that the guesses are too low.
+    room = (window * 0.9 - requests.prefix.tokens * scale) * 0.75 ** max(0, overflows - 1)
+    if count := compaction.cut(state.messages, sizes, room):
+        return await _summarise(asker, count, int(sum(sizes[:count])), room)
+    if error is None:
+        return False
+    if (messages := compaction.shortened(state.messages, sizes, room * 0.8)) is None:
+        raise error
+    _replace(asker, messages, "Results too long for the context window were shortened.")
+    return None
+
+
+async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Ending | None:
+    driver, state, prefix = asker.driver, asker.state, asker.requests.prefix
+    max_tokens, binding = driver.allows(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
+    if binding and max_tokens <= prefix.thinking_budget:
+        return binding
+    fields: JSON = {"max_tokens": max_tokens}
+    if by_api := _api_compacts(asker):
+        fields["compaction"] = {"type": "summarize"}
+    elif prefix.tools and state.faults.get("summary"):  # Not at first: a new tool_choice misses the cache.
+        fields["tool_choice"] = {"type": "none"}
+    instruction = None if by_api else {"role": "user", "content": compaction.INSTRUCTION}
+    listener = Listener(driver, aside=True)
+    if error := await asker.send(asker.requests.summary(count, fields, instruction), listener):
+        if by_api and error.status == 400 and "prompt is too long" not in str(error):
+            asker.plan.refused.add("compaction")
+            return None
+        return await asker.recover(error)
+    message = listener.reply.message
+    summary = _summary_in(message, by_api)
+    fault = "compacted" if summary else "summary"
+    driver.record(Replied(billed_model(prefix.model, message), message["usage"], fault=fault))
+    if summary:
+        messages = compaction.summarised(state, count, summary, room)
+        if estimate(encode(messages)) >= estimate(encode(state.messages)):
+            return _FULL
+        _replace(asker, messages, f"The context window was nearly full, so {count} messages were summarised.")
+    return None
+
+
+def _api_compacts(asker: "Asker") -> bool:
+    prefix, plan = asker.requests.prefix, asker.plan
+    edits = (prefix.params.get("context_management") or {}).get("edits", ())
+    return (
+        prefix.traits.compaction
+        and plan.transport.platform == "anthropic"
+        and "compaction" not in plan.refused
+        and not asker.state.faults.get("summary")
+        and not any(str(edit.get("type")).startswith("compact") for edit in edits)
+        and not has_background_calls(asker.state.messages)
+    )
+
+
+def _summary_in(message: JSON, by_api: bool) -> str | JSON | None:
+    if by_api:
+        return next((b for b in message["content"] if b["type"] == "compaction" and b.get("content")), None)
+    return all_text(message["content"]).strip() if message["stop_reason"] == "end_turn" else None
+
+
+def _replace(asker: "Asker", messages: list[JSON], notice: str) -> None:
+    asker.overflow = None
+    asker.driver.record(Compacted(messages))
+    asker.driver.calls.count_media()
+    asker.driver.notice(notice)
