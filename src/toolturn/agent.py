@@ -199,7 +199,7 @@ def _with_runtime_tools(
 
 
 def _system(system: Any) -> Any:
-    system = plain(system)
+    system = plain(system) if isinstance(system, str | list | tuple) else system
     if isinstance(system, list) and all(isinstance(block, dict) for block in system):
         return [block for block in system if str(block.get("text")).strip()] or None
     if not isinstance(system, str | None):

@@ -51,6 +51,9 @@ def split(params: Params) -> tuple[JSON, dict[str, str]]:
         hint = f"Did you mean {near[0]!r}?" if near else "A parameter that is newer than toolturn goes in extra_body."
         raise TypeError(f"Agent() got an unexpected keyword argument {name!r}. {hint}")
     given: JSON = {name: value for name, value in params.items() if value is not None}
+    for name, value in given.items():
+        if Params.__annotations__[name] in (Object | None, Mapping[str, str] | None) and not isinstance(value, Mapping):
+            raise DefinitionError(f"{name} must be a dict, in the form that the API takes, not {value!r:.100}.")
     headers = check_headers(dict(given.pop("extra_headers", {})))
     headers |= {header: given.pop(name) for name, header in _HEADERS.items() if name in given}
     if betas := given.pop("betas", None):

@@ -60,6 +60,5 @@ def bars(choice: JSON | None, forcing: bool, name: str, allowed_before: int) -> 
     return None
 
 
-def met(choice: JSON, content: list[JSON]) -> bool:
-    names = [block["name"] for block in content if block["type"].endswith("tool_use")]
+def met(choice: JSON, names: list[str]) -> bool:
     return choice["name"] in names if choice["type"] == "tool" else bool(names)

@@ -1,6 +1,6 @@
 """What a new run starts from: its prompt, and a history that is legal under the tools the agent has now."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import UsageError
@@ -40,7 +40,7 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
             raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
         messages, legal = conversation(state), not state.server_calls
         fields["wholes"] = wholes(state)
-    elif isinstance(messages, str | Mapping):
+    elif isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(f"history must be an earlier Run or a list of messages, not a {type(history).__name__}.")
     if not messages and isinstance(prompt, str):
         return fields

@@ -78,6 +78,13 @@ class _Case:
         answered = {block.get("tool_use_id") for block in self.content}
         return [b for b in self.content if b["type"].endswith("_tool_use") and b["id"] not in answered]
 
+    def meets_choice(self) -> bool:
+        """Only a call that can run counts."""
+        declared = [str(tool.get("name") or tool.get("type")).split("_toolset_")[0] for tool in self.state.tools]
+        names = [call.get("toolset_name") or call["name"] for id, call in self.calls.items() if id not in self.barred]
+        served = [block["name"] for block in self.content if block["type"].endswith("_tool_use")]
+        return choice.met(self.state.start.tool_choice or {}, [name for name in names if name in declared] + served)
+
     def drop(self, blocks: list[JSON]) -> None:
         self.content = [block for block in self.content if not any(block is other for other in blocks)]
 
@@ -97,7 +104,7 @@ def judge(state: State, reply: Reply, model: str, output: "Output[Any] | None", 
         case.content,
         list(case.calls),
         case.barred,
-        forced=state.forcing and choice.met(state.start.tool_choice or {}, case.content),
+        forced=state.forcing and case.meets_choice(),
         container=container.get("id") if isinstance(container, dict) else None,
         **case.facts,
     )
@@ -162,7 +169,7 @@ def _tool_use(case: _Case) -> None:
             case.barred[id] = why
         else:
             allowed += 1
-    if not allowed:
+    if not allowed or (state.forcing and not case.meets_choice()):
         case.fault("tool_choice")
 
 
@@ -173,7 +180,7 @@ def _answer(case: _Case) -> None:
         case.fault("stray_calls")
     elif case.open_server_calls():
         _pause(case)
-    elif state.forcing and not choice.met(state.start.tool_choice or {}, case.content):
+    elif state.forcing and not case.meets_choice():
         if not state.server_calls:  # Else it holds a server call's result, which must stay.
             case.void()
         case.fault("tool_choice", note=choice.in_words(state.start.tool_choice or {}))
