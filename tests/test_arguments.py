@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from toolturn.errors import ToolError
-from toolturn.tools.tool import Tool, tool
+from toolturn import Tool, Toolbox, ToolError, tool
 
 
 class Unit(enum.Enum):
@@ -122,6 +121,14 @@ def test_repairs(hint, sent, meant):
 def test_what_has_no_single_meaning_is_refused(hint, sent):
     for made in both(hint):
         assert problems(made, {"x": sent})[0].startswith("x")
+
+
+def test_a_hook_sees_the_input_as_the_tool_gets_it():
+    seen = []
+    made = raw({"properties": {"$top": {"type": "integer"}}})
+    reply = {"content": [{"type": "tool_use", "id": "a", "name": "raw", "input": {"top": "5"}}]}
+    [result] = Toolbox([made], before_call=lambda call: seen.append(call.input)).results_sync(reply)["content"]
+    assert seen == [json.loads(result["content"])] == [{"$top": 5}]
 
 
 def test_a_value_that_two_members_would_repair_differently_is_refused():
@@ -233,6 +240,10 @@ def nested(depth, value=1):
 def test_limits(value, message):
     for made in both(Any):
         assert message in problems(made, {"x": value})[0]
+
+
+def test_repair_gives_up_on_a_flood():
+    assert "over 50,000 values" in problems(typed(list[int]), {"x": ["1"] * 200_000})[0]
 
 
 def test_just_inside_the_limits():

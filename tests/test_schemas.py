@@ -8,11 +8,9 @@ import threading
 import jsonschema_rs
 import pytest
 
-from toolturn.errors import DefinitionError, ToolError
+from toolturn import Context, DefinitionError, Tool, ToolError
 from toolturn.tools.arguments import Checker
-from toolturn.tools.context import Context
 from toolturn.tools.schema import read
-from toolturn.tools.tool import Tool
 from toolturn.wire.definitions import check_tools
 
 DRAFTS = {
@@ -170,6 +168,12 @@ def test_a_declared_draft_decides_what_a_keyword_means():
     assert accepts(raw(schema | {"$schema": DRAFTS["draft7"]}), {"x": 2})
     assert not accepts(raw(schema), {"x": 2})
     assert not accepts(raw({"properties": {"x": {"const": 1, "minimum": 0, "exclusiveMinimum": True}}}), {"x": 2})
+
+
+def test_an_undeclared_draft_is_told_from_the_keywords():
+    assert not accepts(raw({"properties": {"n": INT, "next": {"$recursiveRef": "#"}}}), {"next": {"n": "z"}})
+    made = raw({"properties": {"x": {"id": "x.json", "items": {"$ref": "#/definitions/n"}}}, "definitions": {"n": INT}})
+    assert accepts(made, {"x": [1]}) and not accepts(made, {"x": ["z"]})
 
 
 def test_references_into_properties_and_to_the_root():

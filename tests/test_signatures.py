@@ -20,9 +20,8 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Optional
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, TypeAdapter, create_model
 
-from toolturn.errors import DefinitionError, ToolError
-from toolturn.tools.context import Context
-from toolturn.tools.tool import Tool, as_tool, tool
+from toolturn import Context, DefinitionError, Tool, ToolError, tool
+from toolturn.tools.tool import as_tool
 from toolturn.wire.definitions import check_tools
 
 
@@ -174,7 +173,22 @@ def test_each_type_arrives_as_itself(hint, sent, received):
 
 
 @pytest.mark.parametrize(
-    "hint", [str, int, float, bool, list[int], list[list[str]], dict, dict[str, bool], Literal["a", "b"]], ids=str
+    "hint",
+    [
+        str,
+        int,
+        float,
+        bool,
+        list[int],
+        list[list[str]],
+        dict,
+        dict[str, bool],
+        Literal["a", "b"],
+        Annotated[int, Field(gt=0, le=5)],
+        Annotated[float, Field(ge=0.5, lt=5)],
+        Annotated[str, Field(min_length=1, max_length=2)],
+    ],
+    ids=str,
 )
 def test_the_types_read_without_pydantic_get_the_schema_it_would_give(hint):
     assert properties(taking(hint))["x"] == TypeAdapter(hint).json_schema()
@@ -287,6 +301,23 @@ def test_a_class_used_twice_is_sent_once_and_two_of_one_name_stay_apart():
 
     assert [list(p["items"]["properties"]) for p in properties(tool(both)).values()] == [["a"], ["b"]]
     assert call(tool(both), x=[{"a": 1}], y=[{"b": "b"}]) == (1, "b")
+
+
+def test_a_dataclass_shows_only_the_fields_that_can_be_set():
+    @dataclasses.dataclass
+    class Job:
+        """A job.
+
+        Attributes:
+            name: Short.
+        """
+
+        name: str
+        runs: int = dataclasses.field(default=0, init=False)
+
+    assert properties(taking(Job))["x"]["properties"] == {"name": {"type": "string", "description": "Short."}}
+    with pytest.raises(ToolError, match="runs: unknown key"):
+        taking(Job).validate({"x": {"name": "a", "runs": 1}})
 
 
 def test_field_gives_constraints_descriptions_defaults_and_aliases():
@@ -443,7 +474,7 @@ def test_postponed_annotations_see_local_names_and_need_no_deps_type():
     source = """
         from __future__ import annotations
         import dataclasses, typing
-        from toolturn.tools.tool import tool
+        from toolturn import tool
         if typing.TYPE_CHECKING:
             from toolturn import Context
             from somewhere import Database, Result
@@ -471,6 +502,7 @@ def star(*items: int): ...
 def keywords(**options: int): ...
 def live(db: asyncio.Lock): ...
 def callback(then: Callable[[], int]): ...
+def kind(cls_: type[int]): ...
 def unknown(what: "Nowhere"): ...  # noqa: F821
 def nested_context(many: list[Context]): ...
 def generator(a: int):
@@ -484,6 +516,7 @@ def generator(a: int):
         (keywords, "'keywords', parameter 'options'.*name each parameter"),
         (live, "'live', parameter 'db'.*Lock.*Context"),
         (callback, "'callback', parameter 'then'.*Context"),
+        (kind, "'kind', parameter 'cls_'"),
         (unknown, "'unknown', parameter 'what'.*Nowhere.*module level"),
         (nested_context, "'nested_context', parameter 'many'"),
         (generator, "'generator' is a generator; return"),
@@ -523,6 +556,11 @@ def test_bad_options_are_refused(options):
         taking(int, **options)
 
 
+def test_code_cannot_call_a_tool_with_a_recursive_schema():
+    with pytest.raises(DefinitionError, match="Recursive"):
+        taking(Tree, allowed_callers=["code_execution_20260120"])
+
+
 def test_options():
     with pytest.raises(TypeError, match=r"'readonly'.*read_only"):
         tool(readonly=True)
@@ -545,7 +583,7 @@ def test_options():
 def test_definitions_do_not_depend_on_the_hash_seed():
     code = """
         import pydantic
-        from toolturn.tools.tool import Tool, tool
+        from toolturn import Tool, tool
         words = {"alpha", "beta", "gamma", "delta", "epsilon"}
         class Inner(pydantic.BaseModel):
             tags: set[str] = words
@@ -561,7 +599,7 @@ def test_a_tool_of_json_types_does_not_import_pydantic():
     code = """
         import sys
         from typing import Annotated, Literal
-        from toolturn.tools.tool import tool
+        from toolturn import tool
         def f(a: Annotated[str, "A."], b: list[int] | None = None, c: Literal["x"] = "x"): "Do it."
         print(tool(f).validate({"a": "", "b": "[1]"}), "pydantic" in sys.modules)
     """

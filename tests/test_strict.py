@@ -9,11 +9,10 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field, RootModel
 
-from toolturn.errors import DefinitionError, ToolError
+from toolturn import DefinitionError, Tool, ToolError, tool
 from toolturn.tools.output import Output
 from toolturn.tools.schema import read
 from toolturn.tools.strict import Inexpressible, strict_schema
-from toolturn.tools.tool import Tool, tool
 from toolturn.wire.definitions import check_output_schema, check_tools
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
@@ -52,7 +51,7 @@ def test_constraints_move_into_the_description():
     made = typed(Annotated[int, Field(ge=1, le=5, description="Stars.")])
     assert made.definition["input_schema"]["properties"]["x"] == {
         "type": "integer",
-        "description": "Stars. (Expected: at most 5; at least 1.)",
+        "description": "Stars. (Expected: at least 1; at most 5.)",
     }
     assert made.source_schema["properties"]["x"]["maximum"] == 5
     assert "minimum" in str(made.with_options(strict=False).definition)

@@ -18,7 +18,9 @@ _ENTRY = re.compile(r"(?:[-*] )?[`*]*(?P<names>\w+(?:, *\w+)*)[`*]*\s*(?:\(.*?\)
 
 def parse(docstring: str | None) -> tuple[str, dict[str, str]]:
     """The description, and the text for each parameter or attribute."""
-    lines = inspect.cleandoc(docstring or "").splitlines()
+    if not docstring:
+        return "", {}
+    lines = inspect.cleandoc(docstring).splitlines()
     prose: list[str] = []
     described: dict[str, str] = {}
     at = 0

@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from ..wire.json import JSON, encode
+from .phrases import DATE
 from .repair import OWN_CHECK, Problem
 from .walk import DEFS, nodes, rewrite, types_of
 
@@ -143,7 +144,7 @@ def shown_and_checked(schema: JSON) -> tuple[JSON, JSON]:
     def checked(node: JSON) -> JSON:
         node.pop("pattern", None)  # Pydantic applies it, in its own dialect and with its flags.
         if node.get("format") in ("date", "date-time"):
-            node["pattern"] = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"  # Pydantic would read "2024" as seconds since 1970.
+            node["pattern"] = DATE  # Pydantic would read "2024" as seconds since 1970.
         return node
 
     shown = rewrite(schema, lambda node: {key: value for key, value in node.items() if key != OWN_CHECK})

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +11,7 @@ from contextlib import contextmanager
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -20,19 +22,26 @@ from . import docstrings
 from .hints import Invalid, Shape, jsonable, merge_union
 from .phrases import cut, describe
 from .repair import MAX_PROBLEMS, OWN_CHECK, Problem
-from .walk import rewrite
+from .walk import DEFS, rewrite
 
 _SHAPE_ERRORS = ("_type", "missing", "literal_error", "enum", "extra_forbidden")
+_NUMBER = {"Ge": "minimum", "Gt": "exclusiveMinimum", "Le": "maximum", "Lt": "exclusiveMaximum"}
+_BOUNDS: dict[type, dict[str, str]] = {
+    int: _NUMBER,
+    float: _NUMBER,
+    str: {"MinLen": "minLength", "MaxLen": "maxLength"},
+}
+_NO_FIELD = FieldInfo()
 _lock = threading.RLock()
 
 
 def model_shape(hint: Any, names: Mapping[str, Any]) -> Shape:
     try:
-        with _any_typed_dict():
-            adapter = _class_adapter(hint) if isinstance(hint, type) else TypeAdapter(hint)
-            if not adapter.pydantic_complete:
-                adapter.rebuild(_types_namespace=dict(names))
-        return _class_shape(adapter) if isinstance(hint, type) else _shape(adapter)
+        try:
+            # `A | B` equals `B | A`, and `Literal[1]` equals `Literal[True]`; their spellings differ.
+            return _remembered(hint, repr(hint))
+        except (TypeError, NameError, PydanticUserError):  # Not hashable, or not complete without the names.
+            return _shape(hint, names)
     except Exception as error:  # A class's own schema hooks may raise anything.
         reason = str(error).split("\n")[0].split(". Set `arbitrary")[0]
         raise DefinitionError(
@@ -54,7 +63,7 @@ def _any_typed_dict() -> Iterator[None]:
 
 
 def split_field(hint: Any, default: Any) -> tuple[Any, JSON, FieldInfo]:
-    """A parameter that uses `Annotated` or `Field`, as a hint, the keywords that only describe it, and the rest."""
+    """A parameter that uses `Annotated` or `Field`, as a hint, the keywords that need no pydantic, and the rest."""
     if get_origin(hint) is Annotated:
         inner, *notes = get_args(hint)
         hint = Annotated[inner, *[Field(description=note) if isinstance(note, str) else note for note in notes]]
@@ -63,25 +72,44 @@ def split_field(hint: Any, default: Any) -> tuple[Any, JSON, FieldInfo]:
     else:
         info = FieldInfo.from_annotated_attribute(hint, default)
     checks = list(info.metadata)
+    bounds = _bounds(info.annotation, checks)
+    if bounds:
+        checks = []
     if info.discriminator or info.json_schema_extra:
         extra = info.json_schema_extra
         extra = extra if callable(extra) else jsonable(extra)
         checks.append(Field(discriminator=info.discriminator, json_schema_extra=extra))
     keywords = {"description": info.description, "examples": jsonable(info.examples)}
     hint = Annotated[info.annotation, *checks] if checks else info.annotation
-    return hint, {key: value for key, value in keywords.items() if value}, info
+    return hint, bounds | {key: value for key, value in keywords.items() if value}, info
 
 
-def _shape(adapter: TypeAdapter[Any]) -> Shape:
-    # This form leaves a class as a reference, so that two parameters can share it.
-    schemas, shared = TypeAdapter.json_schemas([(0, "validation", adapter)], schema_generator=_Generator)
-    schema, defs = rewrite(schemas[0, "validation"], _tidy), rewrite(shared, _tidy).get("$defs", {})
+def _bounds(hint: Any, checks: list[Any]) -> JSON:
+    """The keywords for these checks, if all are bounds on a JSON type, which the schema enforces by itself."""
+    known = _BOUNDS.get(hint, {}) if isinstance(hint, type) else {}
+    if not all(type(check).__module__ == "annotated_types" and type(check).__name__ in known for check in checks):
+        return {}
+    found = {known[type(check).__name__]: dataclasses.astuple(check)[0] for check in checks}
+    return found if all(type(limit) in (int, float) and math.isfinite(limit) for limit in found.values()) else {}
+
+
+@functools.lru_cache(1024)
+def _remembered(hint: Any, spelling: str) -> Shape:
+    return _shape(hint, {})
+
+
+def _shape(hint: Any, names: Mapping[str, Any]) -> Shape:
+    with _any_typed_dict():
+        adapter = TypeAdapter(hint)
+        if not adapter.pydantic_complete:
+            adapter.rebuild(_types_namespace=dict(names))
+    schema = rewrite(adapter.json_schema(schema_generator=_Generator), _tidy)
+    defs = schema.pop("$defs", {})
+    if isinstance(hint, type) and schema.keys() & {"properties", "enum"}:  # A reference, for parameters to share.
+        name = re.sub(r"[^a-zA-Z0-9_]", "_", hint.__name__)
+        if name not in defs:
+            schema, defs[name] = {"$ref": DEFS + name}, schema
     return Shape(schema, functools.partial(_convert, adapter.validator.validate_json), defs, is_model=True)
-
-
-# Only classes are remembered: `A | B` equals `B | A`, so other hints would take the order of whichever came first.
-_class_adapter = functools.lru_cache(512)(lambda cls: TypeAdapter(cls))
-_class_shape = functools.lru_cache(512)(_shape)
 
 
 def _tidy(node: JSON) -> JSON:
@@ -118,6 +146,13 @@ class _Generator(GenerateJsonSchema):
     def typed_dict_schema(self, schema: Any) -> JSON:
         return _class_schema(super().typed_dict_schema(schema), schema)
 
+    def dataclass_args_schema(self, schema: Any) -> JSON:
+        # Pydantic would show a field with init=False, then ignore its value.
+        return super().dataclass_args_schema(schema | {"fields": [f for f in schema["fields"] if f.get("init", True)]})
+
+    def is_subclass_schema(self, schema: Any) -> JSON:
+        return self.handle_invalid_for_json_schema(schema, "a class")
+
     def tagged_union_schema(self, schema: Any) -> JSON:
         # The tags already exclude each other, and strict mode has no oneOf.
         return {"anyOf" if key == "oneOf" else key: v for key, v in super().tagged_union_schema(schema).items()}
@@ -148,10 +183,10 @@ def _class_schema(out: JSON, schema: Any) -> JSON:
         out["description"] = description
     infos: dict[str, FieldInfo] = getattr(cls, "__pydantic_fields__", {})
     for name in infos | fields:
-        info = infos.get(name) or FieldInfo()
+        info = infos.get(name, _NO_FIELD)
         inner = out["properties"].get(info.alias or name, {})
-        if fields.get(name):
-            inner.setdefault("description", fields[name])
+        if text := next((note for note in info.metadata if isinstance(note, str)), fields.get(name)):
+            inner.setdefault("description", text)
         # Pydantic has listed any set in these in the order of its hashes.
         if isinstance(info.json_schema_extra, dict):
             inner.update(jsonable(info.json_schema_extra))

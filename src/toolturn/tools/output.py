@@ -3,6 +3,8 @@
 import re
 from typing import Any, Generic, TypeVar
 
+from typing_extensions import TypeForm
+
 from ..errors import DefinitionError, ToolError
 from ..wire.json import JSON, decode, plain
 from .arguments import MAX_BYTES, Checker
@@ -25,7 +27,7 @@ class Output(Generic[T]):
     instruction: str | None = None
     """Asks in words for a type that the API could enforce only by narrowing it."""
 
-    def __init__(self, type: "type[T] | Any") -> None:
+    def __init__(self, type: TypeForm[T]) -> None:
         if isinstance(type, dict | str):
             raise DefinitionError("output= takes a type, such as a pydantic model, a dataclass or list[str]")
         try:

@@ -6,6 +6,7 @@ from typing import Any
 from ..wire.json import JSON
 from .walk import resolve, types_of
 
+DATE = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _PHRASES = {
     "minimum": "at least {}",
     "maximum": "at most {}",
@@ -52,7 +53,7 @@ def describe(value: Any) -> str:
 
 def constraint(keyword: str, value: Any) -> str:
     if keyword == "pattern":
-        return f"text matching {value}"
+        return "ISO 8601, starting YYYY-MM-DD" if value == DATE else f"text matching {value}"
     if keyword == "type":
         return " or ".join(types_of({"type": value}))
     phrase = _PHRASES.get(keyword, keyword + " {}").format(compact(value))

@@ -13,6 +13,7 @@ from .phrases import compact, constraint, cut, describe, expectation
 from .walk import MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
 
 MAX_PROBLEMS = 20
+MAX_REPAIRS = 50_000
 OWN_CHECK = "x-own-check"
 """Marks a field whose validator in the user's code has the last word."""
 
@@ -43,6 +44,7 @@ class Repair:
         self._aliases = aliases
         self._root = root
         self._fits = fits
+        self._attempts = 0
         self._done: dict[tuple[int, int], tuple[Any, Mended]] = {}
 
     def mend(self, value: Any, schema: Any, depth: int = 0) -> Mended:
@@ -51,6 +53,9 @@ class Repair:
             return value, [Problem((), "not allowed")]
         if schema is True or self._fits(value, schema):
             return value, []
+        self._attempts += 1
+        if self._attempts > MAX_REPAIRS:
+            return value, [Problem((), f"over {MAX_REPAIRS:,} values do not fit; expected the schema's exact types")]
         key = id(value), id(schema)
         if key not in self._done:  # The members of a union share their parts; so does the work.
             mended = self._reread(value, schema, depth) if isinstance(value, str) else None

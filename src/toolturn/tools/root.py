@@ -64,8 +64,10 @@ def _both(one: JSON, other: JSON) -> JSON:
         out["description"] = f"{one['description']} {other['description']}"
     if "patternProperties" in one and "patternProperties" in other:
         out["patternProperties"] = other["patternProperties"] | one["patternProperties"]
-    if "if" in one:  # Its branches must not come from the other's condition.
-        out = {key: value for key, value in out.items() if key not in ("then", "else") or key in one}
+    conditional = one if "if" in one else other  # A branch means something only beside its own condition.
+    for branch in ("then", "else"):
+        out.pop(branch, None)
+        out |= {branch: conditional[branch]} if branch in conditional else {}
     return out
 
 

@@ -1,7 +1,7 @@
 """Any draft of JSON Schema as 2020-12 that accepts the same values, with every reference pointing into `$defs`.
 
-A schema that declares its draft and is valid under it is read by that draft's rules. Any other is read keyword by
-keyword, each by the draft that its form gives away. No reference leaves the document.
+A schema that is valid under its draft (2020-12 if it names none) is read by that draft's rules. Any other is read
+keyword by keyword, each by the draft that its form gives away. No reference leaves the document.
 """
 
 import math
@@ -44,12 +44,18 @@ _BASE = "https://schema.invalid/root"
 def read(schema: Any, formats: bool = False) -> tuple[JSON, Any]:
     """The upgraded schema, and the original's validator, or None if the original is valid under no one draft."""
     declared = str(schema.get("$schema")) if isinstance(schema, dict) else ""
-    draft, validator = next((found for name, found in _DRAFTS.items() if name in declared), (None, None))
+    draft, validator = next((found for name, found in _DRAFTS.items() if name in declared), _evident(schema))
     try:
-        original = compile_schema(schema, formats, validator or jsonschema_rs.Draft202012Validator)
+        original = compile_schema(schema, formats, validator)
     except DefinitionError:
-        draft = original = None
+        return _Upgrade(schema, None).result(), None
     return _Upgrade(schema, draft).result(), original
+
+
+def _evident(schema: Any) -> tuple[int, Any]:
+    """The marks of the other old drafts make a schema invalid as 2020-12; this one would just be ignored."""
+    recursive = isinstance(schema, dict) and any("$recursiveRef" in node for node in nodes(schema))
+    return _DRAFTS["2019-09" if recursive else "2020-12"]
 
 
 class _Upgrade:

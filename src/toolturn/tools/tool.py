@@ -56,10 +56,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "description": (lambda v: v is None or isinstance(v, str), "a string"),
     "timeout": (lambda v: v is None or (type(v) in (int, float) and v > 0), "a positive number of seconds"),
     "input_examples": (lambda v: v is None or _list_of(dict, v), "a list of inputs, each a dict"),
-    "allowed_callers": (
-        lambda v: v is None or (_list_of(str, v) and all(c == "direct" or c.startswith("code_execution_") for c in v)),
-        'a list of "direct" and versions of code execution, such as "code_execution_20260120"',
-    ),
+    "allowed_callers": (lambda v: v is None or _list_of(str, v), 'a list such as ["direct"]'),
     "eager_input_streaming": (lambda v: v is None or isinstance(v, bool), "True or False"),
     "cache_control": (lambda v: v is None or (isinstance(v, dict) and "type" in v), '{"type": "ephemeral"}'),
 }
@@ -201,11 +198,17 @@ class Tool(Generic[P, R]):
         if self.strict:
             definition["strict"] = True
         if options.get("input_examples"):
-            if self.toolset:
-                raise DefinitionError("the API takes no input_examples for a toolset; leave them out")
             definition["input_examples"] = [self._example(*pair) for pair in enumerate(options["input_examples"])]
         definition.update((key, options[key]) for key in _SENT if options.get(key) is not None)
-        return plain(definition)  # type: ignore[no-any-return]
+        sent: JSON = plain(definition)
+        if "input_examples" in sent or "allowed_callers" in sent:  # The rest is legal by construction.
+            from ..wire.definitions import check_definition
+
+            for problem in check_definition(sent, "definition"):
+                raise DefinitionError(
+                    f"the API would refuse it at {problem.path} ({problem.message}); change that option"
+                )
+        return sent
 
     def _sent_schema(self) -> JSON:
         if not self.strict:
@@ -222,7 +225,6 @@ class Tool(Generic[P, R]):
     def _example(self, index: int, example: JSON) -> Any:
         try:
             sent = self._checker.aliases.forth(jsonable(example))
-            self._checker.require_exact(sent)
             self.validate(sent)
         except (ToolError, ValueError) as error:
             raise DefinitionError(f"input_examples[{index}] is not a valid input; correct it. {error}") from None
