@@ -123,12 +123,12 @@ def test_what_has_no_single_meaning_is_refused(hint, sent):
         assert problems(made, {"x": sent})[0].startswith("x")
 
 
-def test_a_hook_sees_the_input_as_the_tool_gets_it():
+def test_a_hook_sees_the_repaired_input_under_the_keys_that_the_model_knows():
     seen = []
     made = raw({"properties": {"$top": {"type": "integer"}}})
     reply = {"content": [{"type": "tool_use", "id": "a", "name": "raw", "input": {"top": "5"}}]}
     [result] = Toolbox([made], before_call=lambda call: seen.append(call.input)).results_sync(reply)["content"]
-    assert seen == [json.loads(result["content"])] == [{"$top": 5}]
+    assert (seen, json.loads(result["content"])) == ([{"top": 5}], {"$top": 5})
 
 
 def test_a_value_that_two_members_would_repair_differently_is_refused():

@@ -60,10 +60,6 @@ class Checker:
         """A valid input as it will be used, under the keys that the model knows."""
         return self.aliases.forth(self.check(input)[0])
 
-    def repaired(self, input: Any) -> Any:
-        """Valid input as JSON, the way the tool will get it. Checking that again changes nothing."""
-        return self.check(input)[0]
-
     def refusal(self, problems: list[Problem], title: str = "Invalid input:") -> ToolError:
         lines = list(dict.fromkeys(f"- {self._place(p.path)}: {cut(p.text, 500)}" for p in problems))
         if len(lines) > MAX_PROBLEMS:
