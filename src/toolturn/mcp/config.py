@@ -1,0 +1,119 @@
+"""The `mcpServers` file that MCP clients share. An error names its place, and shows no value: many are secrets."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..wire.json import JSON
+from .transports import Endpoint, Process, transport_for
+
+MAX_BYTES = 16 * 1024 * 1024
+
+Entry = tuple[Process | Endpoint, list[str] | None, list[str]]
+"""A server, the only tools to take, and the tools to leave."""
+
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^${}]*?)(?::-([^{}]*))?\}")
+_URLS = ("url", "serverUrl", "httpUrl")
+_KINDS = {"stdio": False, "http": True, "streamablehttp": True}
+
+
+def read_config(path: str | os.PathLike[str]) -> list[Entry]:
+    """The servers that are not disabled, sorted by name."""
+    where = os.fspath(path)
+    try:
+        config = _parse(Path(path))
+        key = next((key for key in ("mcpServers", "servers") if isinstance(config, dict) and key in config), None)
+        if key is None or not isinstance(config[key], dict):
+            raise UsageError('it lists no servers; write {"mcpServers": {"name": {"command": "...", "args": []}}}.')
+        entries = []
+        for name, server in sorted(config[key].items()):
+            where = f"{os.fspath(path)}, server {name!r}"
+            if not isinstance(server, dict):
+                raise UsageError('it must be an object with "command" or "url".')
+            if not _field(server, "disabled", bool) and _field(server, "enabled", bool) is not False:
+                entries.append(_entry(name, server))
+        return entries
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError("it is over 16 MiB; check that it is the right file.")
+        return json.loads(data, object_pairs_hook=_unique, parse_int=str, parse_float=str)
+    except OSError as error:
+        raise UsageError(f"it cannot be read ({error.strerror}); check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is not UTF-8; save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}). "
+            "JSON has straight double quotes, doubled backslashes, no comments and no trailing commas."
+        ) from None
+    except RecursionError:
+        raise UsageError("it nests too deeply; check that it is the right file.") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> JSON:
+    found: JSON = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise UsageError(f"{key!r} is given twice in one object; rename or remove one.")
+    return found
+
+
+def _entry(name: str, server: JSON) -> Entry:
+    command = _field(server, "command", str)
+    url = next((url for key in _URLS if (url := _field(server, key, str))), None)
+    if bool(command) == bool(url):
+        raise UsageError('give it either "command" or "url".')
+    kind = _field(server, "type", str) or _field(server, "transport", str)
+    if kind and _KINDS.get(re.sub("[-_]", "", kind.lower())) is not bool(url):
+        raise UsageError(f'its type is {kind!r}; use "stdio" with a command, or "http" with a streamable HTTP URL.')
+    if url and not url.lower().startswith(("http://", "https://")):
+        raise UsageError("its URL must start with http:// or https://.")
+    if server.get("envFile"):
+        raise UsageError('"envFile" is not read; put the variables in "env", as "NAME": "${NAME}".')
+    target = url or [command, *(_field(server, "args", list) or ())]
+    env, headers, cwd = _field(server, "env", dict), _field(server, "headers", dict), _field(server, "cwd", str)
+    deny = [tool for key in ("disabledTools", "excludeTools") for tool in _field(server, key, list) or ()]
+    return transport_for(target, env, headers, cwd, name), _field(server, "includeTools", list), deny
+
+
+def _field(server: JSON, key: str, kind: type) -> Any:
+    """The value with its variables expanded, or None."""
+    value = server.get(key)
+    if value is not None and not isinstance(value, kind):
+        expected = {bool: "true or false", str: "a string", list: "a list in [ ]", dict: "an object in { }"}[kind]
+        raise UsageError(f'"{key}" must be {expected}.')
+    if isinstance(value, list):
+        return [_text(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {name: _text(item, f"{key}[{name!r}]") for name, item in value.items()}
+    return _text(value, key) if isinstance(value, str) else value
+
+
+def _text(value: Any, place: str) -> str:
+    def expand(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        found = os.environ.get(name)
+        if found is None and default is None:
+            raise UsageError(
+                f"{place} uses the variable {name!r}, which is not set; set it, or write ${{NAME:-default}}."
+            )
+        return found or default or ""
+
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if not isinstance(value, str):  # Numbers were read as they are spelt.
+        raise UsageError(f"{place} must be a string.")
+    if re.match(r"[A-Za-z]:[^\n]*?[\b\f\n\r\t]", value) and value[2] in "\\\b\f\n\r\t":  # As in "C:\new".
+        raise UsageError(f"{place} is a Windows path with a single backslash; double each one.")
+    return _VARIABLE.sub(expand, value)
