@@ -17,7 +17,7 @@ import time
 from contextlib import ExitStack
 
 from bench import processes, report
-from bench.workloads import WIDE, WORKLOADS
+from bench.workloads import PEERS, WIDE, WORKLOADS
 
 CONTESTANTS = list(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contestants))
 
@@ -103,7 +103,9 @@ def main():
         results = {w.name: measure(w, entrants(w, options.only), options.repeat, url) for w in workloads}
     print(f"Took {time.monotonic() - began:.0f} s.\n", file=sys.stderr)
     print(report.markdown(results, options.repeat))
-    return any(isinstance(figure, str) for row in results.values() for figure in row.values())
+    # A peer that is too slow is a result; anything else without a figure is a fault.
+    faults = [(name, why) for row in results.values() for name, why in row.items() if isinstance(why, str)]
+    return any(why == "failed" or not name.startswith(PEERS) for name, why in faults)
 
 
 if __name__ == "__main__":

@@ -131,8 +131,8 @@ async def connection(reader, writer):
         while True:
             length = re.search(rb"(?i)\ncontent-length: *(\d+)", await reader.readuntil(b"\r\n\r\n"))
             await answer(await reader.readexactly(int(length[1])), writer)
-    except (asyncio.IncompleteReadError, ConnectionError):
-        pass
+    except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+        pass  # The client has left, or the server is ending.
     finally:
         writer.close()
 
