@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, Unpack
 
@@ -42,7 +42,7 @@ _DEFAULT_LIMITS = Limits()
 class Agent(Generic[OutputT]):
     """A model with tools. It never changes, so tasks and threads can share it."""
 
-    __slots__ = ("_plan",)
+    __slots__ = ("_plan", "_settings")
 
     def __init__(
         self,
@@ -68,9 +68,13 @@ class Agent(Generic[OutputT]):
             raise DefinitionError(f'model must be a name such as "claude-sonnet-5-6", not {model!r}.')
         if not isinstance(limits, Limits):
             raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
+        tools = list(tools) if isinstance(tools, Iterator) else tools
+        journal = journal if isinstance(journal, Journal | None) else Journal(journal)
+        self._settings = {name: value for name, value in locals().items() if name not in ("self", "params")} | params
         body, headers = split(params)
         typed = _typed(output, body)
         by_name, definitions = collect(tools)
+        self._settings["tools"] = list(tools)
         chosen = choice.parse(tool_choice, by_name, definitions)
         by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen)
         refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
@@ -86,12 +90,28 @@ class Agent(Generic[OutputT]):
             Hooks(before_call, after_call, approver),
             limits,
             transport,
-            None if journal is None else (journal if isinstance(journal, Journal) else Journal(journal))._store,
+            journal._store if journal else None,
         )
 
     @property
     def model(self) -> str:
         return self._plan.prefix.model
+
+    @property
+    def tools(self) -> list[ToolLike]:
+        """As they were given."""
+        return list(self._settings["tools"])
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._settings["journal"]  # type: ignore[no-any-return]
+
+    def with_options(self, **settings: Any) -> "Agent[OutputT]":
+        """A copy with these arguments changed. Credentials do not follow it to another address."""
+        kept = self._settings
+        if "client" in settings or settings.get("base_url", kept["base_url"]) != kept["base_url"]:
+            kept = kept | {"base_url": None, "api_key": None, "client": None, "extra_headers": None}
+        return Agent(**kept | settings)
 
     async def run(
         self,
