@@ -51,7 +51,7 @@ class Agent(Generic[OutputT]):
         tools: Iterable[ToolLike] = (),
         system: str | Sequence[Mapping[str, Any]] | None = None,
         tool_choice: ToolChoice | None = None,
-        output: TypeForm[OutputT] | None = None,
+        output: TypeForm[OutputT] = None,  # type: ignore[assignment]
         limits: Limits = _DEFAULT_LIMITS,
         cache: bool = True,
         search: Literal["lexical", "semantic", False] = "lexical",
@@ -70,7 +70,8 @@ class Agent(Generic[OutputT]):
             raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
         tools = list(tools) if isinstance(tools, Iterator) else tools
         journal = journal if isinstance(journal, Journal | None) else Journal(journal)
-        self._settings = {name: value for name, value in locals().items() if name not in ("self", "params")} | params
+        given = {name: value for name, value in locals().items() if name not in ("self", "params")}
+        self._settings: JSON = {**given, **params}
         body, headers = split(params)
         typed = _typed(output, body)
         by_name, definitions = collect(tools)

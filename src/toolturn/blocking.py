@@ -6,18 +6,17 @@ The caller's thread only waits, so this works where a loop is already running, a
 import asyncio
 import atexit
 import contextlib
-import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
+
+from .threads import disown_after_fork
 
 T = TypeVar("T")
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _here = threading.local()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_loops.clear)
+disown_after_fork(_loops)
 
 
 def background_loop() -> asyncio.AbstractEventLoop:

@@ -16,10 +16,25 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
-_idle: list[queue.SimpleQueue[Callable[[], Callable[[], None]]]] = []
+_Inbox = queue.SimpleQueue[Callable[[], Callable[[], None]]]
+_idle: dict[_Inbox, None] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+
+def disown_after_fork(things: dict[Any, Any]) -> None:
+    """A forked child must not even finalize these: its loops and sockets share kernel state with the parent's."""
+
+    def disown() -> None:
+        if things:
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(things)))
+            things.clear()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=disown)
+
+
+disown_after_fork(_idle)
 
 
 def in_thread(function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
@@ -48,24 +63,24 @@ def in_thread(function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
         return deliver
 
     try:
-        inbox = _idle.pop()
-    except IndexError:
+        inbox, _ = _idle.popitem()
+    except KeyError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=(inbox,), name="toolturn-worker", daemon=True).start()
     inbox.put(job)
     return future
 
 
-def _work(inbox: queue.SimpleQueue[Callable[[], Callable[[], None]]]) -> None:
+def _work(inbox: _Inbox) -> None:
     while True:
         try:
             deliver = inbox.get(timeout=_IDLE_SECONDS)()
         except queue.Empty:
             try:
-                _idle.remove(inbox)
-            except ValueError:  # Taken just now: a job is on its way.
+                del _idle[inbox]
+            except KeyError:  # Taken just now: a job is on its way.
                 continue
             return
-        _idle.append(inbox)  # Before the caller hears, so that its next job finds this thread.
+        _idle[inbox] = None  # Before the caller hears, so that its next job finds this thread.
         deliver()
         del deliver

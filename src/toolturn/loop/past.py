@@ -33,7 +33,8 @@ def content_of(prompt: Any) -> str | list[JSON]:
 def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
     """The fields of `Started` that hold the prompt and what came before it."""
     fields: JSON = {"prompt": prompt}
-    messages, legal = history or [], not history
+    messages: Any = history or []
+    legal = not history
     if isinstance(history, Run):
         state = history._state
         if history.status == "running" or state.open:

@@ -220,8 +220,8 @@ def _replied(state: State, fact: f.Replied) -> None:
         state.faults.pop("api", None)
     if fact.fault:
         state.faults[fact.fault] = state.faults.get(fact.fault, 0) + 1
-    else:
-        state.faults.clear()
+    elif state.faults:  # Calls between two wrong answers are no progress.
+        state.faults = {"output": state.faults["output"]} if "output" in state.faults and not fact.ending else {}
     if fact.content:
         _enter(state, fact)
     if fact.note:

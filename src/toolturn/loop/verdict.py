@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
+from ..tools.vetting import log
 from ..wire.json import JSON
 from ..wire.stream import Reply
 from . import choice
@@ -193,6 +194,9 @@ def _answer(case: _Case) -> None:
                 case.output.parse(final_text(with_resumed(state, case.content)))
             except ToolError as correction:
                 case.fault("output", note=str(correction))
+            except Exception as error:
+                log.exception("A validator of the output type raised")
+                case.fault("output", note=f"Checking your answer failed with {type(error).__name__}. Answer again.")
 
 
 def _pause(case: _Case) -> None:

@@ -1,6 +1,7 @@
 """What every transport shares: one attempt ends in a whole reply or an `APIError`, and never hangs."""
 
 import asyncio
+import re
 from collections.abc import Callable
 
 from ..errors import APIError
@@ -57,5 +58,7 @@ class Transport:
         except APIError as error:
             if not reply.whole:
                 for secret in self.secrets():
-                    error.args = (str(error).replace(secret, "[key]"),)
+                    error.args = (
+                        re.sub(re.escape(secret[:9]) + r"[^\s\"',]*", "[key]", str(error)),
+                    )  # Even if cut short.
                 raise

@@ -10,6 +10,10 @@ from .base import Feed, Transport
 
 DEFAULT_URL = "https://api.anthropic.com"
 _PLACEHOLDER = "no-key"
+_NO_CREDENTIALS = (
+    "No credentials for the Claude API. Set ANTHROPIC_API_KEY, or pass api_key= or client= to Agent. "
+    "To run with no key, use toolturn.testing.FakeAPI."
+)
 
 
 def choose(base_url: str | None, api_key: str | None, client: Any) -> Transport:
@@ -19,9 +23,11 @@ def choose(base_url: str | None, api_key: str | None, client: Any) -> Transport:
         from .sdk import SDK
 
         return SDK(client)
+    if not isinstance(api_key, str | None):
+        raise DefinitionError(f"The API key must be text, not a {type(api_key).__name__}; pass its value.")
     home = os.environ.get("ANTHROPIC_BASE_URL") or DEFAULT_URL
     url = str(base_url or home)
-    trusted = _origin(url) in (_origin(home), _origin(DEFAULT_URL))
+    trusted = _origin(url) == _origin(home)
     key = api_key or (_environment_key() if trusted else _PLACEHOLDER)
     return _direct(url, key, trusted) if key else _Discovered(base_url)
 
@@ -76,11 +82,11 @@ class _Discovered(Transport):
             return choose(self._base_url, None, None)
         import anthropic
 
-        client = anthropic.Anthropic(base_url=self._base_url)  # The sync one serves any event loop.
+        try:
+            client = anthropic.Anthropic(base_url=self._base_url)  # The sync one serves any event loop.
+        except anthropic.AnthropicError as error:
+            raise UsageError(f"{_NO_CREDENTIALS} The SDK's own search failed: {error}") from None
         if client.credentials is None:
             client.close()
-            raise UsageError(
-                "No credentials for the Claude API. Set ANTHROPIC_API_KEY, or pass api_key= or client= to Agent. "
-                "To run with no key, use toolturn.testing.FakeAPI."
-            )
+            raise UsageError(_NO_CREDENTIALS)
         return choose(None, None, client)

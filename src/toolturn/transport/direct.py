@@ -3,7 +3,7 @@
 import asyncio
 import atexit
 import contextlib
-import os
+import itertools
 import urllib.request
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -12,12 +12,13 @@ import aiohttp
 from yarl import URL
 
 from ..errors import APIError
+from ..threads import disown_after_fork
 from ..wire.failures import broken, from_response
 from ..wire.request import Request
 from .base import CONNECT_SECONDS, MAX_ERROR_BYTES, Feed, Transport
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
-_sessions: dict[tuple[int, asyncio.AbstractEventLoop], tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
 
 
 class Direct(Transport):
@@ -32,7 +33,7 @@ class Direct(Transport):
             "user-agent": "toolturn",
         } | headers
         # Looked up once: aiohttp's own `trust_env` costs a thread hop on every request.
-        proxies = {} if urllib.request.proxy_bypass(base.host or "") else urllib.request.getproxies()
+        proxies = {} if urllib.request.proxy_bypass(f"{base.host}:{base.port}") else urllib.request.getproxies()
         proxy = proxies.get(base.scheme) or proxies.get("all")
         self._proxy = proxy and URL(proxy if "://" in proxy else f"http://{proxy}")
 
@@ -85,37 +86,44 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
 
 
 async def _session() -> aiohttp.ClientSession:
-    key = os.getpid(), asyncio.get_running_loop()
-    if key not in _sessions:
+    loop = asyncio.get_running_loop()
+    if loop not in _sessions:
         _close_abandoned()
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=_TIMEOUT,
-        )
-        keeper = _keep(key, session)
-        _sessions[key] = session, keeper
+        connector = aiohttp.TCPConnector(limit=0)
+        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=_TIMEOUT)
+        keeper = _keep(loop, session)
+        _sessions[loop] = session, keeper
         await anext(keeper)
-    return _sessions[key][0]
+    return _sessions[loop][0]
 
 
-async def _keep(key: Any, session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
+async def _keep(loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
     # A loop has no hook for its end, but it does close the async generators that are still suspended.
     try:
         yield
     finally:
-        del _sessions[key]
+        del _sessions[loop]
         await session.close()
 
 
 def _close_abandoned(*, exiting: bool = False) -> None:
     """Close the pools of loops that were run by hand and never shut their generators down."""
-    for (pid, loop), (_, keeper) in list(_sessions.items()):
-        if pid == os.getpid() and loop.is_closed():
-            with contextlib.suppress(StopIteration, RuntimeError):
+    for loop, (session, keeper) in list(_sessions.items()):
+        if loop.is_closed():
+            with contextlib.suppress(StopIteration, RuntimeError, AttributeError):
+                _close_sockets(session.connector)
                 keeper.aclose().send(None)
-        elif pid == os.getpid() and exiting and not loop.is_running():
+        elif exiting and not loop.is_running():
             loop.run_until_complete(keeper.aclose())
 
 
+def _close_sockets(connector: Any) -> None:
+    # Without their loop, neither aiohttp nor asyncio has a public way to close them.
+    for protocol, _ in itertools.chain(*connector._conns.values()):
+        transport = getattr(getattr(protocol.transport, "_ssl_protocol", None), "_transport", protocol.transport)
+        if socket := getattr(transport, "_sock", None):
+            transport._sock = socket.close()
+
+
 atexit.register(_close_abandoned, exiting=True)
+disown_after_fork(_sessions)
