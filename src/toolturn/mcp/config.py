@@ -15,7 +15,7 @@ MAX_BYTES = 16 * 1024 * 1024
 Entry = tuple[Process | Endpoint, list[str] | None, list[str]]
 """A server, the only tools to take, and the tools to leave."""
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^${}]*?)(?::-([^{}]*))?\}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]*)\}")
 _URLS = ("url", "serverUrl", "httpUrl")
 _KINDS = {"stdio": False, "http": True, "streamablehttp": True}
 
@@ -71,7 +71,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> JSON:
 
 def _entry(name: str, server: JSON) -> Entry:
     command = _field(server, "command", str)
-    url = next((url for key in _URLS if (url := _field(server, key, str))), None)
+    url = next((url.strip() for key in _URLS if (url := _field(server, key, str))), None)
     if bool(command) == bool(url):
         raise UsageError('give it either "command" or "url".')
     kind = _field(server, "type", str) or _field(server, "transport", str)
@@ -102,18 +102,18 @@ def _field(server: JSON, key: str, kind: type) -> Any:
 
 def _text(value: Any, place: str) -> str:
     def expand(match: re.Match[str]) -> str:
-        name, default = match.groups()
+        name, has_default, default = match[1].partition(":-")
         found = os.environ.get(name)
-        if found is None and default is None:
+        if found is None and not has_default:
             raise UsageError(
                 f"{place} uses the variable {name!r}, which is not set; set it, or write ${{NAME:-default}}."
             )
-        return found or default or ""
+        return found or default
 
     if isinstance(value, bool):
         return json.dumps(value)
     if not isinstance(value, str):  # Numbers were read as they are spelt.
         raise UsageError(f"{place} must be a string.")
-    if re.match(r"[A-Za-z]:[^\n]*?[\b\f\n\r\t]", value) and value[2] in "\\\b\f\n\r\t":  # As in "C:\new".
+    if re.match(r"[A-Za-z]:(\\.*)?[\b\f\n\r\t]", value):  # As in "C:\new".
         raise UsageError(f"{place} is a Windows path with a single backslash; double each one.")
     return _VARIABLE.sub(expand, value)
