@@ -1,10 +1,15 @@
+import contextlib
 import gzip
 import json
 import os
+import sqlite3
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from toolturn import Journal
 
 for name in [name for name in os.environ if name.startswith("ANTHROPIC_")]:
     del os.environ[name]
@@ -46,7 +51,7 @@ def sdk_client(kind, url):
 
 @pytest.fixture
 async def make_agent(request):
-    """`make_agent(api, tools=...)` gives an agent for a loopback server, over the transport that the test is run with."""
+    """`make_agent(api, tools=...)` gives an agent for a loopback server, over the test's transport."""
     from toolturn import Agent
 
     kind, clients = getattr(request, "param", "direct"), []
@@ -77,3 +82,43 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr("toolturn.loop.asking.FIRST_DELAY", 0.001)
+
+
+def connect(where):
+    if "://" not in where:
+        return contextlib.closing(sqlite3.connect(where, isolation_level=None))
+    import psycopg
+
+    return psycopg.connect(where, autocommit=True)
+
+
+def sql(where, statement):
+    with connect(where) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A SQLite journal that does not exist yet."""
+    yield str(tmp_path / "runs.db")
+    Journal(tmp_path / "runs.db").close()
+
+
+@pytest.fixture
+def url():
+    """A PostgreSQL journal in a schema of its own."""
+    server = os.environ.get("TOOLTURN_POSTGRES_URL")
+    if not server:
+        pytest.skip("TOOLTURN_POSTGRES_URL is not set")
+    schema = f"test_{uuid.uuid4().hex}"
+    sql(server, f"CREATE SCHEMA {schema}")
+    url = f"{server}{'&' if '?' in server else '?'}options=-csearch_path%3D{schema}"
+    yield url
+    Journal(url).close()
+    sql(server, f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def where(request):
+    return request.getfixturevalue("path" if request.param == "sqlite" else "url")

@@ -5,10 +5,8 @@ import contextlib
 import json
 import os
 import random
-import re
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -17,10 +15,10 @@ import time
 import traceback
 import uuid
 from datetime import UTC, datetime
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from conftest import connect, sql
 
 from toolturn.errors import JournalError, RunBusy, UsageError
 from toolturn.journal import database, tables, writer
@@ -44,20 +42,6 @@ async def save(store, run_id, count=1, **options):
     await claim.release()
 
 
-def connect(where):
-    if "://" not in where:
-        return contextlib.closing(sqlite3.connect(where, isolation_level=None))
-    import psycopg
-
-    return psycopg.connect(where, autocommit=True)
-
-
-def sql(where, statement):
-    with connect(where) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
-
-
 async def eventually(attempt, error):
     deadline = time.monotonic() + 15
     while True:
@@ -67,30 +51,6 @@ async def eventually(attempt, error):
         except error:
             assert time.monotonic() < deadline
             await asyncio.sleep(0.01)
-
-
-@pytest.fixture
-def path(tmp_path):
-    yield str(tmp_path / "runs.db")
-    Store(tmp_path / "runs.db").close()
-
-
-@pytest.fixture
-def url():
-    server = os.environ.get("TOOLTURN_POSTGRES_URL")
-    if not server:
-        pytest.skip("TOOLTURN_POSTGRES_URL is not set")
-    schema = f"test_{uuid.uuid4().hex}"
-    sql(server, f"CREATE SCHEMA {schema}")
-    url = f"{server}{'&' if '?' in server else '?'}options=-csearch_path%3D{schema}"
-    yield url
-    Store(url).close()
-    sql(server, f"DROP SCHEMA {schema} CASCADE")
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def where(request):
-    return request.getfixturevalue("path" if request.param == "sqlite" else "url")
 
 
 @pytest.fixture
@@ -245,20 +205,6 @@ async def test_several_loops_share_a_store(store):
 
     await asyncio.gather(*(asyncio.to_thread(asyncio.run, work(name)) for name in "abcd"))
     assert [store.read(name) for name in "abcd"] == [facts(20)] * 4
-
-
-async def test_the_manuals_queries_run(store, where):
-    claim = store.begin("ID")
-    claim.append(b'{"type":"note","at":1,"text":"\\u0000"}')
-    await claim.release()
-    await save(store, "w", status="waiting")
-    page = (Path(__file__).parent.parent / "docs/journal-format.md").read_text()
-    both, for_sqlite, for_postgres = re.findall(r"```sql\n(.*?);\n```", page, re.DOTALL)
-    assert [row[0] for row in sql(where, both)] == ["w"]
-    if "://" in where:
-        assert sql(where, for_postgres) == [("note", 2)]
-    else:
-        assert [sql(where, query) for query in for_sqlite.split(";")] == [[(0, "note", 1)], [("ID",)]]
 
 
 # Deleting
