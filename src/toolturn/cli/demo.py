@@ -106,7 +106,7 @@ def command(model: ModelOption = None, base_url: BaseUrlOption = None) -> None:
             db.executescript(SHOP)
         note, api_key = f"The model is {model or DEFAULT_MODEL}{f' at {base_url}' if base_url else ''}.", None
         if model is None and base_url is None:
-            script = [
+            script: list[Any] = [
                 _typed("I'll start with the sales.", call("daily_sales", since="1 March")),
                 _typed("That date was in the wrong form.", call("daily_sales", since="2026-03-01")),
                 _check_stock,

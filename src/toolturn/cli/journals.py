@@ -1,4 +1,4 @@
-"""Which journal a command uses, and which run the user means. Reading makes no file."""
+"""Which journal a command uses, and which run the user means."""
 
 import os
 import sys
@@ -33,8 +33,7 @@ def default_path() -> Path:
 def open_journal(where: str | None, *, create: bool = False) -> Journal:
     """The journal that `--journal` names, or the default one. Without `create`, a named file must exist."""
     if where is None:
-        if create:
-            default_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        default_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return Journal(default_path())
     journal = Journal(where)
     if not (create or "://" in where or os.path.exists(journal._store.name)):

@@ -8,7 +8,7 @@ from typing import Any
 from ..loop.journal import Journal
 from ..loop.run import Run
 from ..tools.call import Call
-from .journals import open_journal
+from .journals import default_path
 from .terminal import exact, line
 
 EXIT_CODES = {"done": 0, "failed": 1, "refused": 1, "running": 1, "waiting": 3, "limit": 4, "cancelled": 130}
@@ -33,7 +33,7 @@ def question(call: Call) -> str:
 
 
 def next_steps(run: Run[Any], journal: Journal) -> list[str]:
-    usual = Journal(os.environ["TOOLTURN_JOURNAL"]) if os.environ.get("TOOLTURN_JOURNAL") else open_journal(None)
+    usual = Journal(os.environ.get("TOOLTURN_JOURNAL") or default_path())
     where = [] if journal._store == usual._store else ["--journal", journal._store.name]
 
     def command(name: str, *words: str) -> str:

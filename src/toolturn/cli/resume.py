@@ -19,7 +19,7 @@ from .session import Session
 from .target import BaseUrlOption, McpOption, Setup, ready
 from .terminal import JsonOption, exact, line, say
 
-CallArgument = Annotated[str | None, typer.Argument(metavar="[CALL]", help="A call's id, if more than one waits.")]
+CallArgument = Annotated[str | None, typer.Argument(metavar="CALL", help="A call's id, if more than one waits.")]
 TargetOption = Annotated[
     str | None, typer.Option("--target", metavar="TARGET", help="Load this, not the target that the run remembers.")
 ]

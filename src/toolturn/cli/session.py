@@ -47,7 +47,7 @@ class Session:
         raise typer.Exit(report.EXIT_CODES[self.drive(**task).status])
 
     def drive(self, waiting: Sequence[Call] = (), **task: Any) -> Run[Any]:
-        """Take a run as far as it goes, and report it. `task` is for `Agent.stream`; `waiting` are calls it lets run."""
+        """Take a run as far as it goes, and report it. `task` is for `Agent.stream`; `waiting` has decided calls."""
         run = self._runner.run(self._stream(waiting, task))
         while run.status == "waiting" and interactive() and (decision := self._ask(call := run.pending[0])):
             task = {"resume": run, "decisions": {call.id: decision}, "limits": task.get("limits")}

@@ -98,9 +98,9 @@ def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[Ready]
             from ..mcp import connect_all
 
             tools = [*tools, *servers.enter_context(connect_all(path))]
-        given = dict(model=setup.model, base_url=setup.base_url, tool_choice=choice, tools=tools, journal=journal)
-        settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        yield Ready(agent.with_options(**settings) if agent else Agent(**{"model": DEFAULT_MODEL} | settings), deps)
+        given: dict[str, Any] = {"model": setup.model, "base_url": setup.base_url, "tool_choice": choice}
+        settings = {name: value for name, value in given.items() if value is not None}
+        yield Ready((agent or Agent(DEFAULT_MODEL)).with_options(tools=tools, journal=journal, **settings), deps)
 
 
 def load(target: str) -> Target:
