@@ -106,6 +106,13 @@ async def test_a_model_that_will_not_comply_fails_clearly(play, model, choice, s
 
 
 @every_kind_of_model
+async def test_a_reply_with_only_excluded_calls_is_voided_and_the_tool_named(play, model):
+    """Left in the history, the wrong call is what a small model repeats."""
+    _, _, requests = await play(model, look, [call("wipe"), call("look"), "Done."])
+    assert "wipe" not in str(requests[1]["messages"]) and "look" in str(requests[1]["messages"][-1])
+
+
+@every_kind_of_model
 async def test_a_call_that_could_not_run_does_not_meet_any(play, model):
     run, ran, _ = await play(model, "any", [call("invented"), "No.", call("look"), "Done."])
     assert (ran, run.output) == (["look"], "Done.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import os
 import subprocess
@@ -14,6 +15,7 @@ from conftest import sdk_client
 from pydantic import SecretStr
 
 from toolturn import Agent, APIError, DefinitionError, Limits, UsageError
+from toolturn.blocking import wait
 from toolturn.testing import FakeAPI, broken, call, error, platforms, raw, thinking
 
 MODEL = "claude-sonnet-5-6"
@@ -154,6 +156,33 @@ async def test_with_no_credentials_the_error_says_how_to_set_them(monkeypatch, t
         monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
         with pytest.raises(UsageError, match=r"ANTHROPIC_API_KEY.*api_key="):
             await Agent(MODEL).run("Go")
+
+
+async def test_a_stored_profile_is_found_and_serves_its_own_address_only(monkeypatch, tmp_path):
+    with FakeAPI(["Hello."] * 2) as home, FakeAPI(["Hello."]) as other:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", home.url)
+        monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path))
+        for folder, content in {
+            "configs": {"authentication": {"type": "user_oauth"}, "base_url": home.url},
+            "credentials": {"type": "oauth_token", "access_token": KEY},
+        }.items():
+            (file := tmp_path / folder / "default.json").parent.mkdir(0o700)
+            file.touch(0o600)
+            file.write_text(json.dumps(content))
+        agent = Agent(MODEL, betas=["some-beta"])
+        await agent.run("Go")
+        agent.run_sync("Go")
+        await Agent(MODEL, base_url=other.url).run("Go")
+    assert [headers["authorization"] for headers in home.headers] == [f"Bearer {KEY}"] * 2
+    assert "some-beta" in home.headers[0]["anthropic-beta"] and "oauth" in home.headers[0]["anthropic-beta"]
+    assert KEY not in str(other.headers)
+
+
+def test_an_async_client_serves_the_sync_views():
+    with FakeAPI(["One.", "Two."]) as api:
+        agent = Agent(MODEL, client=(client := sdk_client("async-anthropic", api.url)))
+        assert [agent.run_sync("Go").output for _ in range(2)] == ["One.", "Two."]
+        wait(client.close())
 
 
 @pytest.mark.parametrize("through", ["direct", "sdk"])
