@@ -1,0 +1,5 @@
+"""Find tools by what they do."""
+
+from .index import ToolIndex
+
+__all__ = ["ToolIndex"]
