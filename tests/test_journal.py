@@ -193,6 +193,32 @@ async def test_a_run_cut_off_after_any_fact_ends_the_same(path, make_agent, sett
     assert api.refused == []
 
 
+@pytest.mark.parametrize("how", ["in an agent", "in the background"])
+async def test_no_cut_repeats_an_effect_that_is_out_of_the_runs_sight(path, make_agent, how):
+    def model(body):
+        if len(body["messages"]) > 1:
+            return "Done."
+        return PAY if "pay" in [definition["name"] for definition in body["tools"]] else call("clerk", prompt="Pay.")
+
+    with FakeAPI(model) as api:
+        inner = make_agent(api, tools=[guarded]).as_tool("clerk", "Pays.")
+        tools = [inner if how == "in an agent" else guarded.with_options(background=True)]
+        agent = make_agent(api, tools=tools, journal=path)
+        run = await agent.run("Go.", run_id="r")
+        approval = {run.pending[0].id: Approve()}
+        waited = len(stored(path, "r"))
+        await agent.resume("r", decisions=approval, deps=[])
+        for count in range(len(stored(path, "r")) - 1, waited - 1, -1):
+            cut_off(path, count)
+            facts = [fact.get("fact", fact) for fact in stored(path, "r")]
+            own = [fact["type"] for fact in facts if fact.get("id") == run.pending[0].id.split("/")[-1]]
+            again = await agent.resume("r", decisions=approval, deps=(paid := []))
+            assert paid == ([] if "call_started" in own else [5])
+            assert [p.reason for p in again.pending] == (["unknown_outcome"] if own[-1] == "call_started" else [])
+            assert (await agent.resume("r", decisions={p.id: Deny() for p in again.pending})).status == "done"
+    assert api.refused == []
+
+
 @pytest.mark.parametrize(("then", "now"), [(True, False), (False, True), (True, True)])
 async def test_a_call_runs_again_only_if_that_was_safe_and_still_is(where, make_agent, then, now):
     paid = []
