@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, Unpack
 
@@ -51,7 +52,7 @@ class Agent(Generic[OutputT]):
         tools: Iterable[ToolLike] = (),
         system: str | Sequence[Mapping[str, Any]] | None = None,
         tool_choice: ToolChoice | None = None,
-        output: TypeForm[OutputT] = None,  # type: ignore[assignment]
+        output: TypeForm[OutputT] = None,  # type: ignore[assignment]  # noqa: RUF013 (a union hides the type)
         limits: Limits = _DEFAULT_LIMITS,
         cache: bool = True,
         search: Literal["lexical", "semantic", False] = "lexical",
@@ -164,6 +165,35 @@ class Agent(Generic[OutputT]):
 
     def stream_sync(self, prompt: Prompt | None = None, **arguments: Unpack["StreamArguments"]) -> SyncStream[OutputT]:
         return SyncStream(self._opener(prompt, arguments))
+
+    def map(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        deps: Any = None,
+        concurrency: int = 16,
+        job: str | None = None,
+        max_cost: Decimal | float | None = None,
+        batch: bool = False,
+    ) -> AsyncIterator[Run[OutputT]]:
+        """A run for each prompt, as they end, each with its `index`. An `APIError` becomes a failed run."""
+        from .loop.fleet import Fleet
+
+        return Fleet(self._plan, prompts, deps, concurrency, job, max_cost, batch).runs()
+
+    def map_sync(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        deps: Any = None,
+        concurrency: int = 16,
+        job: str | None = None,
+        max_cost: Decimal | float | None = None,
+        batch: bool = False,
+    ) -> Iterator[Run[OutputT]]:
+        from .loop.fleet import Fleet
+
+        return Fleet(self._plan, prompts, deps, concurrency, job, max_cost, batch).runs_sync()
 
     def as_tool(self, name: str, description: str) -> Tool[..., Any]:
         """This agent as a tool of another. Its cost, approvals and journal are those of the run that calls it."""

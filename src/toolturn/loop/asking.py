@@ -9,8 +9,11 @@ import re
 import time
 from typing import TYPE_CHECKING
 
+from .. import tracing
 from ..errors import APIError
+from ..wire.json import JSON
 from ..wire.request import Request
+from ..wire.usage import Bill, total
 from . import choice
 from .facts import Asked, Ending, Replied, Said, ThinkingDropped
 from .listener import Listener
@@ -54,7 +57,7 @@ class Asker:
             if (outcome := await make_room(self, window)) is not False:
                 return outcome
         wanted = state.max_tokens or requests.prefix.max_tokens
-        max_tokens, binding = driver.allows(requests.tokens, wanted)
+        max_tokens, binding = await driver.allows(requests.tokens, wanted)
         if binding and max_tokens <= requests.prefix.thinking_budget:
             return binding
         listener = Listener(driver)
@@ -69,8 +72,14 @@ class Asker:
     async def send(self, request: Request, listener: Listener) -> APIError | None:
         """One attempt. If it fails, what it was billed is recorded and listeners are told."""
         await self.driver.log.save()
+        request = request._replace(tag=f"{self.state.start.key}-{len(self.state.bills)}")
         try:
-            await self.plan.transport.send(request, listener.reply, self.driver.limits.idle_seconds)
+            with tracing.span("chat", request.model) as span:
+                try:
+                    await self.plan.transport.send(request, listener.reply, self.driver.limits.idle_seconds)
+                finally:
+                    if span:
+                        self._describe(span, listener.reply.message)
         except APIError as error:
             self._record_failure(listener, "api" if error.retryable else error.type, error)
             return error
@@ -99,6 +108,17 @@ class Asker:
         driver.notice(f"{error} Retry {failures} of {driver.limits.retries} in {delay:.1f} s.")
         await asyncio.sleep(delay)
         return None
+
+    def _describe(self, span: tracing.Span, message: JSON) -> None:
+        model = self.plan.prefix.model
+        span.set({"provider.name": tracing.provider(self.plan.transport.platform), "request.model": model})
+        span.set({"conversation.id": self.driver.log.id, "request.stream": True})
+        span.messages("input.messages", self.state.messages)
+        if message:
+            span.set({"response.id": message.get("id"), "response.model": message.get("model")})
+            span.set({"response.finish_reasons": message.get("stop_reason") and [message["stop_reason"]]})
+            span.usage(total([Bill(model, message["usage"], 0)]))
+            span.messages("output.messages", [message])
 
     def _can_force(self) -> bool:
         prefix = self.plan.prefix

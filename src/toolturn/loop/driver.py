@@ -9,23 +9,26 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from .. import tracing
 from ..blocking import wait
 from ..errors import APIError, ToolturnError, UsageError
 from ..limits import Limits
 from ..tools.vetting import ask
 from ..tools.vetting import log as logger
+from ..wire.usage import Bill, total
 from . import toolchanges
 from .asking import Asker
-from .budget import Budget
+from .budget import Budget, Purse
 from .calls import Calls
 from .decisions import decide
 from .events import Event, NoticeEvent
-from .facts import Decided, Ending, Fact, Nested, Stopped
+from .facts import Decided, Ending, Fact, Nested, Replied, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
 from .state import State, apply, due, pending
 
+JOB_OUT_OF_MONEY = Ending("limit", "max_cost")
 CANCELLED = Ending("cancelled")
 
 
@@ -44,6 +47,7 @@ class Driver:
         self.budgets: list[Budget] = list(parent[0].budgets) if parent else []
         if limits.tokens is not None or limits.cost is not None:
             self.budgets.append(Budget(limits, state.bills))
+        self.purse: Purse | None = parent[0].purse if parent else plan.purse
         self.calls = Calls(self, deps)
         self._asker = Asker(self)
         self._waiters: list[asyncio.Future[None]] = []
@@ -63,6 +67,23 @@ class Driver:
         return Run(self.log, self.plan.output, self.state)
 
     async def drive(self) -> None:
+        with tracing.span("invoke_agent", "") as span:
+            self.calls.span, billed = span, len(self.state.bills)
+            try:
+                await self._drive()
+            finally:
+                if span:
+                    self._describe(span, billed)
+
+    def _describe(self, span: tracing.Span, billed: int) -> None:
+        provider, ending = tracing.provider(self.plan.transport.platform), self.state.stopped or CANCELLED
+        span.set({"provider.name": provider, "request.model": self.plan.prefix.model, "conversation.id": self.log.id})
+        span.usage(total(self.state.bills[billed:]))
+        span.span.set_attribute("toolturn.run.status", ending.status)
+        if ending.status == "failed":
+            span.fail(ending.reason or "failed")
+
+    async def _drive(self) -> None:
         ending = CANCELLED
         try:
             try:
@@ -136,6 +157,10 @@ class Driver:
                 self.calls.remember_unknown(self.state.calls[fact.id])
 
     def record(self, fact: Fact) -> None:
+        if self.purse and isinstance(fact, Replied | Stopped):
+            self.purse.release(self)
+            if isinstance(fact, Replied) and fact.usage:
+                self.purse.charge([Bill(fact.model, fact.usage, fact.at)])
         if self.parent:
             self.parent[0].record(Nested(self.parent[1], fact))
         else:
@@ -178,13 +203,17 @@ class Driver:
         left = math.inf if limit is None else limit - state.seconds - (now - state.at)
         return min(left, self.parent[0].seconds_left(now)) if self.parent else left
 
-    def allows(self, input_tokens: int, max_tokens: int) -> tuple[int, Ending | None]:
+    async def allows(self, input_tokens: int, max_tokens: int) -> tuple[int, Ending | None]:
         """How much output the limits leave room for, and the one that holds it below `max_tokens`, if any."""
         now = time.time()
         if self.seconds_left(now) <= 0:
             return 0, Ending("limit", "seconds")
         rooms = [room for budget in self.budgets for room in budget.allows(self.plan.prefix.model, input_tokens, now)]
-        return min(rooms) if rooms and min(rooms)[0] < max_tokens else (max_tokens, None)
+        room, binding = min(rooms) if rooms and min(rooms)[0] < max_tokens else (max_tokens, None)
+        if self.purse and room > 0:
+            affordable = await self.purse.reserve(self, self.plan.prefix.model, input_tokens, room)
+            return (affordable, JOB_OUT_OF_MONEY) if affordable < room else (room, binding)
+        return room, binding
 
     def changed(self) -> asyncio.Future[None]:
         """Done at the next `wake`."""

@@ -45,6 +45,8 @@ class Started(_Fact, frozen=True):
     """The full text of the results that are cut in `history`."""
     holds_prompt: bool = False
     """Whether `history` had to be mended together with the prompt, and so ends with it."""
+    instruction: str | None = None
+    """Follows the prompt: the output type, where the API cannot be given it."""
     markers_dropped: int = 0
     """How many of the user's oldest cache markers the API has no room for."""
 

@@ -15,7 +15,7 @@ from . import choice
 from .background import declares_wait, wait_tool
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
-from .facts import Fact, Said, Started
+from .facts import Fact, Started
 from .log import Log, decode_facts, is_stored, replayed
 from .past import content_of, has_background_calls, past
 from .plan import Plan
@@ -69,11 +69,13 @@ def first_facts(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> list
         tools = [*tools, wait_tool().definition]  # The API wants it for as long as such calls are in the history.
     if chosen and chosen["type"] == "tool":  # The model cannot be made to call a tool that it has not been shown.
         tools = [_loaded(tool) if tool.get("name") == chosen["name"] else tool for tool in tools]
-    start = Started(os.urandom(16).hex(), prefix.model, system=prefix.system, tools=tools, tool_choice=chosen, **before)
-    facts: list[Fact] = [start]
-    if plan.output and plan.output.instruction:
-        facts.append(Said(plan.output.instruction))
-    return facts
+    instruction = plan.output and plan.output.instruction
+    key = os.urandom(16).hex()
+    return [
+        Started(
+            key, prefix.model, system=prefix.system, tools=tools, tool_choice=chosen, instruction=instruction, **before
+        )
+    ]
 
 
 def _loaded(definition: JSON) -> JSON:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ..limits import Limits
 from ..tools.call import Hooks
 from ..tools.tool import Tool
-from ..transport.base import Transport
+from ..transport.base import Sender
 from ..wire.json import JSON
 from ..wire.request import Prefix
+from .budget import Purse
 
 if TYPE_CHECKING:
     from ..journal.store import Store
@@ -23,7 +24,8 @@ class Plan:
     output: "Output[Any] | None"
     hooks: Hooks
     limits: Limits
-    transport: Transport
+    transport: Sender
     store: "Store | None"
+    purse: Purse | None = None
     refused: set[str] = field(default_factory=set)
     """Features that the model table allowed and the API did not, so that later runs do not try them again."""

@@ -185,6 +185,8 @@ def _started(state: State, fact: f.Started) -> None:
     state.messages += fact.history
     if not fact.holds_prompt:
         state.messages.append({"role": "user", "content": fact.prompt})
+    if fact.instruction:
+        _queue(state, fact.instruction)
     if fact.markers_dropped:
         state.messages = without_markers(state.messages, fact.markers_dropped)
     state.forcing = fact.tool_choice is not None and fact.tool_choice["type"] in ("any", "tool")
@@ -263,8 +265,8 @@ def _change(state: State, id: str, **changes: Any) -> None:
 
 def _call_started(state: State, fact: f.CallStarted) -> None:
     call = state.calls[fact.id]
-    state.open[fact.id] = fact
-    _change(state, fact.id, status="running", attempt=call.attempt + 1, started=fact.at)
+    state.open[fact.id], input = fact, call.input if fact.input is None else fact.input
+    _change(state, fact.id, status="running", attempt=call.attempt + 1, started=fact.at, input=input)
 
 
 def _call_held(state: State, fact: f.CallHeld) -> None:
@@ -282,7 +284,6 @@ def _call_finished(state: State, fact: f.CallFinished) -> None:
     call, start = state.calls[fact.id], state.open.pop(fact.id)
     state.calls[fact.id] = replace(
         call,
-        input=call.input if start is None or start.input is None else start.input,
         status=fact.outcome,
         reason=None,
         content=fact.content,

@@ -31,7 +31,13 @@ async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | No
     # Each refusal beyond the first shows that the guesses are too low.
     room = (window * 0.9 - requests.prefix.tokens * scale) * 0.75 ** max(0, overflows - 1)
     if count := compaction.cut(state.messages, sizes, room):
-        return await _summarise(asker, count, int(sum(sizes[:count])), room)
+        before = state.messages
+        outcome = await _summarise(asker, count, int(sum(sizes[:count])), room)
+        left = int(requests.prefix.tokens * scale + sum(sizes[count:]))
+        if error and state.messages is not before and left > window:  # Sending it would only be refused again.
+            asker.overflow = error, left
+        if outcome is not False:
+            return outcome
     if error is None:
         return False
     if (messages := compaction.shortened(state.messages, sizes, room * 0.8)) is None:
@@ -40,9 +46,10 @@ async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | No
     return None
 
 
-async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Ending | None:
+async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Ending | Literal[False] | None:
+    """False if the summary is no shorter than what it would replace."""
     driver, state, prefix = asker.driver, asker.state, asker.requests.prefix
-    max_tokens, binding = driver.allows(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
+    max_tokens, binding = await driver.allows(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
     if binding and max_tokens <= prefix.thinking_budget:
         return binding
     fields: JSON = {"max_tokens": max_tokens}
@@ -64,7 +71,7 @@ async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> En
     if summary:
         messages = compaction.summarised(state, count, summary, room)
         if estimate(encode(messages)) >= estimate(encode(state.messages)):
-            return _FULL
+            return False
         _replace(asker, messages, f"The context window was nearly full, so {count} messages were summarised.")
     return None
 
@@ -74,7 +81,7 @@ def _api_compacts(asker: "Asker") -> bool:
     edits = (prefix.params.get("context_management") or {}).get("edits", ())
     return (
         prefix.traits.compaction
-        and plan.transport.platform == "anthropic"
+        and plan.transport.platform not in ("bedrock", "mantle")
         and "compaction" not in plan.refused
         and not asker.state.faults.get("summary")
         and not any(str(edit.get("type")).startswith("compact") for edit in edits)

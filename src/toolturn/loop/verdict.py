@@ -170,7 +170,9 @@ def _tool_use(case: _Case) -> None:
             case.barred[id] = why
         else:
             allowed += 1
-    if not allowed or (state.forcing and not case.meets_choice()):
+    if state.forcing and not allowed:
+        _unmet_choice(case)
+    elif not allowed or (state.forcing and not case.meets_choice()):
         case.fault("tool_choice")
 
 
@@ -182,9 +184,7 @@ def _answer(case: _Case) -> None:
     elif case.open_server_calls():
         _pause(case)
     elif state.forcing and not case.meets_choice():
-        if not state.server_calls:  # Else it holds a server call's result, which must stay.
-            case.void()
-        case.fault("tool_choice", note=choice.in_words(state.start.tool_choice or {}))
+        _unmet_choice(case)
     elif _says_nothing(case.content) and not state.open:
         case.fault("empty", note="Your reply was empty. Please continue.")
     else:
@@ -197,6 +197,12 @@ def _answer(case: _Case) -> None:
             except Exception as error:
                 log.exception("A validator of the output type raised")
                 case.fault("output", note=f"Checking your answer failed with {type(error).__name__}. Answer again.")
+
+
+def _unmet_choice(case: _Case) -> None:
+    if not case.state.server_calls:  # Else it holds a server call's result, which must stay.
+        case.void()
+    case.fault("tool_choice", note=choice.in_words(case.state.start.tool_choice or {}))
 
 
 def _pause(case: _Case) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from .. import tracing
 from ..errors import ToolError, ToolturnError
 from ..limits import Limits
 from ..threads import in_thread
@@ -83,6 +84,7 @@ class Runner:
         self.jobs: set[Job] = set()
         """Those whose task has not ended."""
         self.stopping = False
+        self.span: tracing.Span | None = None
         self.loop = asyncio.get_running_loop()
         self._slots = asyncio.Semaphore(limits.parallel)
         self._barrier: list[Job] = []
@@ -172,7 +174,12 @@ class Runner:
                     return
             await self._slots.acquire()
             job.has_slot = True
-            outcome = await self._attempt(job)
+            with tracing.span("execute_tool", job.call.name, self.span) as span:
+                try:
+                    outcome = await self._attempt(job)
+                finally:
+                    if span:
+                        _describe(span, job.call, job.result or outcome)
         except (Suspended, ToolturnError):  # The latter is from `starting`, whose owner will meet it again.
             pass
         except KeyboardInterrupt:
@@ -320,6 +327,15 @@ class Runner:
     def _note_toolset(self, call: Call, result: Result) -> None:
         if call.toolset_name and result.outcome != "ok":
             self._failed_toolsets.add(call.toolset_name)
+
+
+def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> None:
+    span.set({"tool.name": call.name, "tool.call.id": call.tool_use_id, "tool.type": "function"})
+    span.content("tool.call.arguments", call.input)
+    if isinstance(outcome, Result):
+        span.content("tool.call.result", outcome.content)
+        if outcome.outcome != "ok":
+            span.fail(type(outcome.error).__name__ if outcome.error else outcome.outcome)
 
 
 def _is_small(value: Any) -> bool:

@@ -50,7 +50,8 @@ async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Resul
                 return denied(call, verdict or Deny())
             if not (verdict is None or verdict is True or isinstance(verdict, dict)):
                 raise TypeError(f"before_call returns None, a dict or Deny, not {verdict!r}")
-            if call.approved != "as_shown":  # That input has been through the hook, and is what was approved.
+            # An input that was approved or run has been through the hook, which may now only refuse it.
+            if call.approved != "as_shown" and not call.attempt:
                 input = plain(verdict if isinstance(verdict, dict) else seen.input)
                 arguments = tool.validate(input)
     except ToolError as error:

@@ -1,15 +1,20 @@
-"""What every transport shares: one attempt ends in a whole reply or an `APIError`, and never hangs."""
+"""What every transport shares: one paced attempt ends in a whole reply or an `APIError`, and never hangs."""
 
 import asyncio
 import re
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Protocol
 
 from ..errors import APIError
 from ..wire.failures import broken
 from ..wire.request import Request
 from ..wire.stream import Reply
+from .governor import Governor
 
 Feed = Callable[[bytes], None]
+Headers = Callable[[Mapping[str, str]], None]
 
 CONNECT_SECONDS = 10
 MAX_ERROR_BYTES = 65_536
@@ -17,48 +22,104 @@ MAX_ERROR_BYTES = 65_536
 _LINGER_SECONDS = 0.25
 
 
+class Sender(Protocol):
+    """What the loop needs of a transport."""
+
+    platform: str
+
+    async def send(self, request: Request, reply: Reply, idle: float) -> None: ...
+
+
+class _Governors(defaultdict[str, Governor]):
+    """By model, since each has limits of its own."""
+
+
+_shared: weakref.WeakValueDictionary[Hashable, _Governors] = weakref.WeakValueDictionary()
+
+
 class Transport:
     platform = "anthropic"
     """`anthropic`, `bedrock`, `vertex`, `mantle` or `foundry`."""
 
-    async def post(self, request: Request, feed: Feed) -> None:
-        """Pass the body of a 200 response to `feed` as it comes, or raise `APIError`."""
+    def __init__(self, account: Hashable) -> None:
+        self._governors = _shared.setdefault(account, _Governors(Governor))
+
+    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
+        """Pass on the response's headers and then, if it is a 200, its body as it comes. Or raise `APIError`."""
         raise NotImplementedError
 
     def secrets(self) -> list[str]:
         """What an error's text must not repeat, should a proxy echo the request."""
         return []
 
-    async def send(self, request: Request, reply: Reply, idle: float) -> None:
+    async def send(self, request: Request, reply: Reply, idle: float, began: Callable[[], None] | None = None) -> None:
+        governor = self._governors[request.model]
+        ticket = await governor.admit(len(request.body))
+        request_id = None
+
+        def on_headers(headers: Mapping[str, str]) -> None:
+            nonlocal request_id
+            request_id = headers.get("request-id")
+            governor.answered(ticket, headers)
+
+        def feed(chunk: bytes) -> bool:
+            if not reply.whole:
+                reply.feed(chunk)
+                if began and reply.message:
+                    began()
+            return reply.whole
+
+        try:
+            await self._watched(request, on_headers, feed, idle)
+            reply.close()
+            governor.billed(ticket, reply.message["usage"])
+        except APIError as error:
+            if reply.whole:
+                return
+            error.request_id = error.request_id or request_id
+            if error.status == 429 and error.retryable and (error.retry_after or 0) <= idle:
+                governor.pause(error.retry_after or 0)
+            raise self._redacted(error) from error.__cause__
+        finally:
+            governor.answered(ticket, None)
+
+    async def fetch(self, request: Request, idle: float) -> bytes:
+        """The body of the response, for endpoints other than Messages."""
+        chunks: list[bytes] = []
+        try:
+            await self._watched(request, lambda headers: None, chunks.append, idle)
+        except APIError as error:
+            raise self._redacted(error) from error.__cause__
+        return b"".join(chunks)
+
+    async def _watched(
+        self, request: Request, on_headers: Headers, feed: Callable[[bytes], bool | None], idle: float
+    ) -> None:
+        """`feed` returns True once it has all it needs."""
         now = asyncio.get_running_loop().time
         # Moving a timer costs more than a small chunk does, so it moves only when this much of its time has gone.
         slack = idle / 16
-        moved = now()
+        moved, lingering = now(), False
 
-        def feed(chunk: bytes) -> None:
-            nonlocal moved
-            if reply.whole:
+        def watch(chunk: bytes) -> None:
+            nonlocal moved, lingering
+            enough = feed(chunk)
+            if lingering or timeout.expired():
                 return
-            reply.feed(chunk)
-            if timeout.expired():
-                return
-            if reply.whole:
+            if enough:
+                lingering = True
                 timeout.reschedule(now() + _LINGER_SECONDS)
             elif now() - moved > slack:
                 moved = now()
                 timeout.reschedule(moved + idle + slack)
 
         try:
-            try:
-                async with asyncio.timeout_at(moved + idle + slack) as timeout:
-                    await self.post(request, feed)
-            except TimeoutError:
-                raise broken(f"The API sent nothing for {idle:g} s (Limits.idle_seconds)", "timeout_error") from None
-            reply.close()
-        except APIError as error:
-            if not reply.whole:
-                for secret in self.secrets():
-                    error.args = (
-                        re.sub(re.escape(secret[:9]) + r"[^\s\"',]*", "[key]", str(error)),
-                    )  # Even if cut short.
-                raise
+            async with asyncio.timeout_at(moved + idle + slack) as timeout:
+                await self.http(request, on_headers, watch)
+        except TimeoutError:
+            raise broken(f"The API sent nothing for {idle:g} s (Limits.idle_seconds)", "timeout_error") from None
+
+    def _redacted(self, error: APIError) -> APIError:
+        for secret in self.secrets():  # By its start, since the text may have been cut in the middle of it.
+            error.args = (re.sub(re.escape(secret[:9]) + r"""[^\s"',]*""", "[key]", str(error)),)
+        return error

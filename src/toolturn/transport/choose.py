@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from ..errors import DefinitionError, UsageError
 from ..wire.request import Request
-from .base import Feed, Transport
+from .base import Feed, Headers, Transport
 
 DEFAULT_URL = "https://api.anthropic.com"
 _PLACEHOLDER = "no-key"
@@ -67,15 +67,16 @@ class _Discovered(Transport):
     """No key was there when the agent was made. It is looked for again, then the SDK's profiles and federation."""
 
     def __init__(self, base_url: str | None) -> None:
+        super().__init__(base_url)
         self._base_url = base_url
         self._found: Transport | None = None
 
     def secrets(self) -> list[str]:
         return self._found.secrets() if self._found else []
 
-    async def post(self, request: Request, feed: Feed) -> None:
+    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
         self._found = self._found or self._find()
-        await self._found.post(request, feed)
+        await self._found.http(request, on_headers, feed)
 
     def _find(self) -> Transport:
         if _environment_key():

@@ -11,11 +11,10 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from ..errors import APIError
 from ..threads import disown_after_fork
 from ..wire.failures import broken, from_response
 from ..wire.request import Request
-from .base import CONNECT_SECONDS, MAX_ERROR_BYTES, Feed, Transport
+from .base import CONNECT_SECONDS, MAX_ERROR_BYTES, Feed, Headers, Transport
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
@@ -23,8 +22,9 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGen
 
 class Direct(Transport):
     def __init__(self, base_url: str, api_key: str, headers: dict[str, str]) -> None:
-        base = URL(base_url)
-        self.url = base.with_path(base.path.rstrip("/") + "/v1/messages", keep_query=True)
+        super().__init__((base_url.rstrip("/"), hash(api_key)))
+        self.base = base = URL(base_url)
+        self._messages = self._url("/v1/messages")
         self._key = api_key
         self._headers = {
             "authorization": f"Bearer {api_key}",
@@ -40,28 +40,30 @@ class Direct(Transport):
     def secrets(self) -> list[str]:
         return [self._key] if len(self._key) > 8 else []
 
-    async def post(self, request: Request, feed: Feed) -> None:
+    def _url(self, path: str) -> URL:
+        path, _, query = path.partition("?")
+        url = self.base.with_path(self.base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
+        return url.update_query(query)
+
+    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
         session = await _session()
         try:
-            async with session.post(
-                self.url,
-                data=_Body(request.body),
+            async with session.request(
+                "POST" if request.body else "GET",
+                self._messages if request.path == "/v1/messages" else self._url(request.path),
+                data=_Body(request.body) if request.body else None,
                 headers=self._headers | request.headers,
                 allow_redirects=False,
                 proxy=self._proxy or None,
             ) as response:
+                on_headers(response.headers)
                 if response.status != 200:
                     raise from_response(response.status, response.headers, await _start_of(response))
-                try:
-                    while chunk := await response.content.readany():
-                        feed(chunk)
-                except APIError as error:
-                    error.request_id = error.request_id or response.headers.get("request-id")
-                    raise
+                await _read(response.content, feed)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             # Not chained: aiohttp's errors carry the request's headers, key included.
             detail = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-            failure = broken(f"The connection to {self.url.origin()} failed ({type(error).__name__}: {detail:.300})")
+            failure = broken(f"The connection to {self.base.origin()} failed ({type(error).__name__}: {detail:.300})")
             failure.retryable = not isinstance(error, aiohttp.ClientConnectorCertificateError)
         else:
             return
@@ -74,6 +76,20 @@ class _Body(aiohttp.BytesPayload):
     def __init__(self, body: bytes) -> None:
         super().__init__(b"", content_type="application/json")
         self._value, self._size = body, len(body)
+
+
+async def _read(content: aiohttp.StreamReader, feed: Feed) -> None:
+    pieces = content._buffer  # Private, but nothing public avoids these two costs.
+    try:
+        while first := await content.read(1):
+            if len(pieces) > 1:  # aiohttp restarts its parser for each piece that is read, and each event is one.
+                whole = b"".join(pieces)
+                pieces.clear()
+                pieces.append(whole)
+            feed(first + content.read_nowait())
+    except aiohttp.ClientError:
+        feed(b"".join(pieces))  # What came just before a connection dropped has been billed, and may be everything.
+        raise
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:

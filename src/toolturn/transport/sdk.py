@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import anthropic
@@ -14,7 +15,7 @@ from ..wire.failures import broken, from_response
 from ..wire.json import decode
 from ..wire.models import traits
 from ..wire.request import SAMPLING_VERSION, Request
-from .base import Feed, Transport
+from .base import Feed, Headers, Transport
 
 _PLATFORMS = {
     "bedrock": (anthropic.AnthropicBedrock, anthropic.AsyncAnthropicBedrock),
@@ -31,6 +32,7 @@ class SDK(Transport):
         platform = next((name for name, kinds in _PLATFORMS.items() if isinstance(client, kinds)), None)
         if platform is None and not hasattr(client, "with_middleware"):
             raise DefinitionError(f"client must be a client of the anthropic package, not a {type(client).__name__}.")
+        super().__init__(id(client))
         self.platform = platform or "anthropic"
         self._is_async = asyncio.iscoroutinefunction(client.post)
         self._owner = client  # It closes its connections when it is collected.
@@ -41,26 +43,27 @@ class SDK(Transport):
         keys = (getattr(self.client, name, None) for name in ("api_key", "auth_token", "access_token"))
         return [key for key in keys if isinstance(key, str) and len(key) > 8]
 
-    async def post(self, request: Request, feed: Feed) -> None:
-        arguments = self._arguments(request)
-        with _as_api_errors():
+    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
+        call = partial(self.client.post if request.body else self.client.get, request.path, **self._arguments(request))
+        with _as_api_errors(on_headers):
             if self._is_async:
-                response = await self.client.post("/v1/messages", **arguments)
+                response = await call()
                 async with contextlib.aclosing(response), contextlib.aclosing(response.aiter_bytes()) as chunks:
-                    with _from(response):
-                        async for chunk in chunks:
-                            feed(chunk)
+                    on_headers(response.headers)
+                    async for chunk in chunks:
+                        feed(chunk)
             else:
-                await self._post_from_thread(arguments, feed)
+                await self._from_thread(call, on_headers, feed)
 
-    async def _post_from_thread(self, arguments: dict[str, Any], feed: Feed) -> None:
+    async def _from_thread(self, call: Callable[[], httpx2.Response], on_headers: Headers, feed: Feed) -> None:
         loop = asyncio.get_running_loop()
         chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
         responses: list[httpx2.Response] = []
 
         def read() -> None:
-            with contextlib.closing(self.client.post("/v1/messages", **arguments)) as response:
+            with contextlib.closing(call()) as response:
                 responses.append(response)
+                loop.call_soon_threadsafe(on_headers, response.headers)
                 for chunk in response.iter_bytes():
                     if reader.done():
                         return
@@ -71,8 +74,7 @@ class SDK(Transport):
         reader.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
             while (chunk := await chunks.get()) is not None:
-                with _from(responses[0]):
-                    feed(chunk)
+                feed(chunk)
             reader.result()
         finally:
             if not reader.cancel():
@@ -90,6 +92,8 @@ class SDK(Transport):
             headers["anthropic-beta"] += f",{own_betas}"
         options = {"headers": headers, "max_retries": 0, "follow_redirects": False}
         arguments = {"cast_to": httpx2.Response, "stream": True, "options": options}
+        if not request.body:
+            return arguments
         if self.platform not in _OLD_VERSIONS:
             return arguments | {"content": request.body}
         # These clients move the model into the path, so they want the body parsed.
@@ -115,19 +119,11 @@ def _hang_up(response: httpx2.Response) -> None:
 
 
 @contextlib.contextmanager
-def _from(response: httpx2.Response) -> Iterator[None]:
-    try:
-        yield
-    except APIError as error:
-        error.request_id = error.request_id or response.headers.get("request-id")
-        raise
-
-
-@contextlib.contextmanager
-def _as_api_errors() -> Iterator[None]:
+def _as_api_errors(on_headers: Headers) -> Iterator[None]:
     try:
         yield
     except anthropic.APIStatusError as error:
+        on_headers(error.response.headers)
         raise from_response(error.status_code, error.response.headers, error.response.content) from None
     except (anthropic.APIConnectionError, httpx2.HTTPError, httpx2.StreamError, OSError) as error:
         cause = error.__cause__ or error

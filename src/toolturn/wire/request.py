@@ -28,6 +28,10 @@ class Request(NamedTuple):
     body: bytes
     headers: dict[str, str]
     model: str
+    path: str = "/v1/messages"
+    """With no body, it is a GET."""
+    tag: str = ""
+    """The same whenever the same run makes the same request, in any process."""
 
 
 class Prefix:
