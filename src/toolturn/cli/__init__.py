@@ -37,7 +37,7 @@ COMMANDS = {  # Each is "module:function", or a module whose function is named `
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     logger = logging.getLogger("toolturn")
     logger.addHandler(LogHandler(logging.WARNING))
     logger.propagate = False

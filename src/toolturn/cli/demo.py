@@ -113,7 +113,7 @@ def command(model: ModelOption = None, base_url: BaseUrlOption = None) -> None:
                 _answer,
             ]
             base_url, api_key = stack.enter_context(FakeAPI(script)).url, "none"
-            note = "The model is scripted and costs nothing; the tools and the loop are real. For Claude: --model NAME"
+            note = "The model is scripted and nothing is billed; the tools and loop are real. For Claude: --model NAME"
         agent: Agent[str] = Agent(
             model or DEFAULT_MODEL, tools=[daily_sales, stock], base_url=base_url, api_key=api_key
         )

@@ -92,11 +92,10 @@ class Display:
             self._console.print(Text(f"! {line(event.text, 500)}", "yellow"))
             self._items.append([])
 
-    def close(self, *, without_answer: bool) -> None:
-        """Print the text that is left."""
-        texts = [item for item in self._items if isinstance(item, list) and item]
-        self._print_text(texts[:-1] if without_answer else texts)
-        self._items = []
+    def close(self, answer: str) -> None:
+        """Print the text that is left, but for the answer at its end, which belongs on stdout."""
+        self._retract(len(answer), [])
+        self._print_text(list(self._items))
 
     def _print_text(self, items: list[Any]) -> None:
         for item in items:

@@ -37,7 +37,7 @@ def next_steps(run: Run[Any], journal: Journal) -> list[str]:
     where = [] if journal._store == usual._store else ["--journal", journal._store.name]
 
     def command(name: str, *words: str) -> str:
-        return "  " + line(shlex.join(["toolturn", name, run.id, *words, *where]), 10_000)
+        return "  " + shlex.join(["toolturn", name, run.id, *words, *where])
 
     steps = []
     for call in run.pending:

@@ -17,11 +17,12 @@ from rich.text import Text
 from ..agent import Agent
 from ..errors import APIError
 from ..loop.run import Run
+from ..loop.state import all_text
 from ..tools.call import Approve, Call, Decision, Deny, Retry
 from . import report
 from .display import Display
 from .target import Setup
-from .terminal import exact, out, out_json, safe, say
+from .terminal import exact, line, out, out_json, safe, say
 
 
 def interactive() -> bool:
@@ -33,8 +34,7 @@ class Session:
     def __init__(self, agent: Agent[Any], deps: Any, setup: Setup | None = None, *, json: bool = False) -> None:
         self._agent, self._deps, self._setup, self._json = agent, deps, setup, json
         self._runner = asyncio.Runner()
-        self.console = Console(file=sys.stderr, soft_wrap=True, force_terminal=sys.stderr.isatty())
-        self._on_screen = sys.stdout.isatty() and sys.stderr.isatty() and not json
+        self.console = Console(file=sys.stderr, soft_wrap=True, markup=False, force_terminal=sys.stderr.isatty())
 
     def __enter__(self) -> Self:
         return self
@@ -54,7 +54,7 @@ class Session:
             run = self._runner.run(self._stream([call], task))
         if self._json:
             out_json(report.as_json(run))
-        elif run.status == "done" and not self._on_screen:
+        elif run.status == "done":
             answer = report.output(run)
             out(answer if isinstance(answer, str) else exact(answer))
         journal = self._agent.journal
@@ -73,8 +73,9 @@ class Session:
                     await self._follow(stream, display)
         except APIError as error:
             say(f"Error: {error}")
-        display.close(without_answer=stream.run.status == "done" and not self._on_screen)
-        return stream.run
+        run = stream.run
+        display.close(all_text(run._state.answer) if run.status == "done" else "")
+        return run
 
     async def _follow(self, stream: Any, display: Display) -> None:
         if self._setup and self._agent.journal:
@@ -92,17 +93,18 @@ class Session:
     def _ask(self, call: Call) -> Decision | None:
         """None leaves the run waiting."""
         self.console.print(Text.assemble(("? ", "yellow"), report.question(call)))
-        yes, verb = (Approve(), "Run it") if call.reason == "approval" else (Retry(call.attempt), "Run it again")
+        yes, again = (Approve(), "") if call.reason == "approval" else (Retry(call.attempt), " again")
         while True:
-            print(f"{verb}? [y]es, [n]o and an optional reason, [l]ater: ", end="", file=sys.stderr, flush=True)
+            self.console.print(Text(f"Run {line(call.name)}{again}? y(es), n(o) [reason], l(ater): ", "bold"), end="")
             try:
-                word, _, reason = input().strip().partition(" ")
-            except (EOFError, KeyboardInterrupt):
+                typed = sys.stdin.readline()
+            except KeyboardInterrupt:
                 return None
+            word, _, reason = typed.strip().partition(" ")
             word = word.lower().rstrip(",:.")
             if word in ("y", "yes") and not reason:  # "Yes, but only half" is not a yes.
                 return yes
             if word in ("n", "no"):
                 return Deny(reason.strip())
-            if word in ("l", "later"):
+            if word in ("l", "later") or not typed:
                 return None
