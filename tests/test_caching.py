@@ -8,6 +8,7 @@ import pytest
 
 from toolturn import Blocks, DefinitionError, tool
 from toolturn.testing import FakeAPI, call
+from toolturn.testing.platforms import Platform
 
 LONG = "Follow the house rules. " * 400
 SHORT_LIVED, LONG_LIVED = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
@@ -106,7 +107,6 @@ import enum, sys
 from typing import Literal
 from pydantic import BaseModel
 from toolturn import Agent, Tool, tool
-from toolturn.transport.direct import Direct
 
 class Colour(enum.Enum):
     RED = "red"
@@ -123,23 +123,21 @@ def find(filter: Filter, fields: set[str] = {"name", "price", "stock", "id"}):
 odd = {"type": "object", "anyOf": [{"properties": {key: {}}, "required": [key]} for key in ("a b", "a/b", "c", "d")]}
 tools = [find, tool(find, name="exact", strict=True), Tool.from_definition({"name": "x y", "input_schema": odd}, print)]
 
-post = Direct.post
-def spy(self, request, feed):
-    sys.stdout.buffer.write(request.body + b"\\n")
-    return post(self, request, feed)
-Direct.post = spy
 settings = {"thinking": {"type": "adaptive"}, "metadata": {"user_id": "u"}, "stop_sequences": ["END"]}
 Agent("claude-sonnet-5-6", tools=tools, system="Hi", output=Filter, base_url=sys.argv[1], **settings).run_sync("Go")
 """
 
 
-def test_the_bytes_are_the_same_from_turn_to_turn_and_process_to_process():
+def test_the_bytes_are_the_same_from_turn_to_turn_and_process_to_process(monkeypatch):
+    received, parse = [], Platform.request  # `api.requests` has only what the bytes mean.
+    monkeypatch.setattr(Platform, "request", lambda self, data, head: received.append(data) or parse(self, data, head))
     use = {"type": "tool_use", "name": "find", "input": {"filter": {}}}
 
     def bodies(seed):
         with FakeAPI([use | {"id": "toolu_1"}, use | {"id": "toolu_2"}, "{}"]) as api:
             command, env = [sys.executable, "-c", PROGRAM, api.url], os.environ | {"PYTHONHASHSEED": seed}
-            return subprocess.check_output(command, env=env).splitlines()
+            subprocess.run(command, env=env, check=True)
+        return received[-3:]
 
     first, second, third = bodies("1")
     assert second.startswith(first.removesuffix(b"]}")) and third.startswith(second.removesuffix(b"]}"))
