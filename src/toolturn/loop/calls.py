@@ -10,6 +10,7 @@ from ..tools.context import Context
 from ..tools.media import Media
 from ..tools.runner import Job, Runner
 from ..tools.vetting import Hold
+from ..wire.json import JSON
 from .background import declares_wait, wait_tool
 from .decisions import inner_plan, repeatable
 from .events import ProgressEvent, ResultEvent
@@ -96,12 +97,15 @@ class Calls(Runner):
         assert tool
         background = tool.background and self.is_background(call)
         if background or not tool.read_only or inner_plan(tool):
-            changed = None if call.input == self.state.calls[call.id].input else call.input
-            self.driver.record(CallStarted(call.id, repeatable(tool), background, changed))
+            self.driver.record(CallStarted(call.id, repeatable(tool), background, self._changed_input(call)))
         await self.driver.log.save()
         self.stopping |= self.driver.cancelled_above()
         if background:
             self.driver.wake()
+
+    def _changed_input(self, call: Call) -> JSON | None:
+        recorded = self.state.calls[call.id].input
+        return None if call.input is recorded or call.input == recorded else call.input
 
     def settled(self, job: Job, hold: Hold | None) -> None:
         if job.call.id in self._early:
@@ -123,7 +127,8 @@ class Calls(Runner):
         self.driver.wake()
 
     def finish(self, call: Call, result: Result, started: float | None = None, ended: float | None = None) -> None:
-        self.driver.record(CallFinished(call.id, result.outcome, result.content, result.whole, started, ended))
+        outcome, content, whole, _ = result
+        self.driver.record(CallFinished(call.id, outcome, content, whole, started, ended, self._changed_input(call)))
         self.announce(call.id, result.error)
 
     def announce(self, id: str, error: BaseException | None = None) -> None:

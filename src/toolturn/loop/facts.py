@@ -126,6 +126,8 @@ class CallFinished(_Fact, frozen=True):
     started: float | None = None
     ended: float | None = None
     """If that was before its reply was whole."""
+    input: JSON | None = None
+    """If it is not the model's, and the call has no `CallStarted` to say so."""
 
 
 class Decided(_Fact, frozen=True):

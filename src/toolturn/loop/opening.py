@@ -24,22 +24,19 @@ from .state import State, apply, replay
 
 
 async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | None, tool_choice: Any) -> Driver:
-    facts = first_facts(plan, prompt, history, tool_choice)
+    start = started(plan, prompt, history, tool_choice)
     if run_id is not None and not (isinstance(run_id, str) and run_id):
         raise UsageError(f"run_id must be text that is not empty, not {run_id!r}.")
-    start = facts[0]
-    assert isinstance(start, Started)
     if plan.store and start.parent and not await in_thread(is_stored, history._log, history._count):
-        facts[0] = replace(start, parent=None)
+        start = replace(start, parent=None)
     if plan.store and run_id:
         log = await _claim(plan.store, run_id, create=True)
     else:
         id = run_id or f"run_{os.urandom(12).hex()}"
         log = Log(id, plan.store, []).hold(plan.store.begin(id) if plan.store else None)
     if not log.facts:
-        for fact in facts:
-            log.append(fact)
-        return Driver(plan, log, replay(facts), deps, plan.limits)
+        log.append(start)
+        return Driver(plan, log, replay([start]), deps, plan.limits)
     if (log.start.prompt, log.start.history) != (start.prompt, start.history):
         await log.release()
         raise UsageError(f"Run {run_id} was started with another prompt or history. Use a new run_id, or resume it.")
@@ -61,7 +58,7 @@ async def resume(
     return await _reopen(plan, log, decisions or {}, deps, limits or plan.limits)
 
 
-def first_facts(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> list[Fact]:
+def started(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> Started:
     prefix, tools = plan.prefix, plan.prefix.tools
     chosen = plan.tool_choice if tool_choice is None else choice.parse(tool_choice, plan.tools, tools)
     before = past(plan, history, content_of(prompt))
@@ -69,13 +66,10 @@ def first_facts(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> list
         tools = [*tools, wait_tool().definition]  # The API wants it for as long as such calls are in the history.
     if chosen and chosen["type"] == "tool":  # The model cannot be made to call a tool that it has not been shown.
         tools = [_loaded(tool) if tool.get("name") == chosen["name"] else tool for tool in tools]
-    instruction = plan.output and plan.output.instruction
+    instruction = plan.output.instruction if plan.output else None
     key = os.urandom(16).hex()
-    return [
-        Started(
-            key, prefix.model, system=prefix.system, tools=tools, tool_choice=chosen, instruction=instruction, **before
-        )
-    ]
+    before |= {"system": prefix.system, "tools": tools, "tool_choice": chosen, "instruction": instruction}
+    return Started(key, prefix.model, **before)
 
 
 def _loaded(definition: JSON) -> JSON:

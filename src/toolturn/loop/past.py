@@ -41,6 +41,8 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
             raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
         messages, legal = conversation(state), not state.server_calls
         fields["wholes"] = wholes(state)
+        if state.queued and (state.paused or state.server_calls):  # Said, but there was no safe point for it.
+            messages, legal = [*messages, {"role": "user", "content": state.queued}], False
     elif isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(f"history must be an earlier Run or a list of messages, not a {type(history).__name__}.")
     if not messages and isinstance(prompt, str):

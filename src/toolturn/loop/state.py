@@ -284,6 +284,7 @@ def _call_finished(state: State, fact: f.CallFinished) -> None:
     call, start = state.calls[fact.id], state.open.pop(fact.id)
     state.calls[fact.id] = replace(
         call,
+        input=call.input if fact.input is None else fact.input,
         status=fact.outcome,
         reason=None,
         content=fact.content,

@@ -19,7 +19,7 @@ from ..errors import ToolError, ToolturnError
 from ..limits import Limits
 from ..threads import in_thread
 from ..wire.json import JSON, plain
-from .call import Call, Hooks, Outcome, Result, not_run
+from .call import Call, Deny, Hooks, Outcome, Result, not_run
 from .context import Context
 from .media import Media
 from .results import to_content
@@ -248,6 +248,8 @@ class Runner:
         if self.hooks.after_call:
             try:
                 changed = await callback(self.hooks.after_call, replace(call, input=plain(call.input)), value)
+                if isinstance(changed, Deny):
+                    raise ToolError(changed.reason)
             except Exception as refusal:
                 if not isinstance(refusal, ToolError):
                     log.exception("after_call raised, so the result of %s is withheld", call.name)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ..errors import APIError
@@ -77,5 +77,6 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         with contextlib.suppress(KeyError, ValueError):
             if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
                 return seconds
-    date = parsedate_tz(headers.get("retry-after", ""))
-    return max(0, mktime_tz(date) - time.time()) if date else None
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None

@@ -13,12 +13,14 @@ import msgspec
 from ..errors import APIError
 from .failures import broken, from_event
 from .json import JSON, clean, decode
+from .shapes import check_block, check_whole, checked_usage
 
 MAX_BYTES = 512 << 20
 MAX_DEPTH = 200
 
 _DATA = re.compile(rb"\ndata:([^\n]*)")
-_KNOWN_EVENT = re.compile(rb"\nevent: ?(message_|content_block_|error)")
+# Bedrock's client labels an event that it cannot parse `completion`.
+_KNOWN_EVENT = re.compile(rb"\nevent: ?(message_|content_block_|error|completion)")
 _decode_all = msgspec.json.Decoder().decode_lines
 _TEXT_OF = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
@@ -118,7 +120,7 @@ class Reply:
             raise ValueError("a second message_start")
         message = event["message"]
         blocks = message.get("content") or ()
-        self.message = {**message, "content": self.content, "usage": _usage(message.get("usage"))}
+        self.message = {**message, "content": self.content, "usage": checked_usage(message.get("usage"))}
         for index, block in enumerate(blocks):  # Calls made from code execution come ready-made.
             self._block_start({"index": index, "content_block": block})
             self._close_block(index)
@@ -127,10 +129,9 @@ class Reply:
         index, block = event["index"], event["content_block"]
         if index != len(self.message["content"]):
             raise ValueError("a block out of order")
-        kind = block["type"] + ""
+        check_block(block)
+        kind = block["type"]
         parts = [block[kind] + ""] if kind in ("text", "thinking") and block.setdefault(kind, "") else []
-        if kind.endswith("tool_use") and not (isinstance(block["id"], str) and block["name"] + ""):
-            raise ValueError("a call without an id or a name")
         self.content.append(block)
         self._open[index] = parts
         self._listener.opened(index, block)
@@ -165,15 +166,14 @@ class Reply:
 
     def _message_delta(self, event: JSON) -> None:
         message = self.message
-        message["usage"].update(_usage(event.get("usage")))  # Cumulative, so it replaces.
+        message["usage"].update(checked_usage(event.get("usage")))  # Cumulative, so it replaces.
         for fields in (event, event["delta"]):
             for key, value in fields.items():
                 if value is not None and key not in ("type", "delta", "usage", "content"):
                     message[key] = value
 
     def _message_stop(self, event: JSON) -> None:
-        if not isinstance(self.message["stop_reason"], str):
-            raise ValueError("no stop reason")
+        check_whole(self.message)
         for index in list(self._open):
             self._close_block(index)
         for index in self._incomplete:
@@ -206,14 +206,6 @@ def _salvage(event: bytes) -> list[Any]:
     if not data.strip() or data.strip() == b"[DONE]" or (b"\nevent:" in event and not _KNOWN_EVENT.search(event)):
         return []
     return [json.loads(data)]
-
-
-def _usage(usage: JSON | None) -> JSON:
-    known = {key: value for key, value in (usage or {}).items() if value is not None}
-    for counts in (known, known.get("cache_creation", {}), *known.get("iterations", ())):
-        if any(key.endswith("_tokens") and (count or 0) < 0 for key, count in counts.items()):
-            raise ValueError("a negative token count")
-    return known
 
 
 def _input(text: str, opening: Any) -> tuple[JSON, str | None]:
