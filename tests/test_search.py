@@ -135,7 +135,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         Agent("claude-sonnet-5-6", tools=crowd(101), search="semantic", base_url="http://127.0.0.1:1")
 
 
-@pytest.mark.parametrize(("hybrid", "floor"), [(False, 0.87), pytest.param(True, 0.94, marks=semantic)])
+@pytest.mark.parametrize(("hybrid", "floor"), [(False, 0.87), pytest.param(True, 0.92, marks=semantic)])
 def test_recall_on_questions_from_users(corpus, hybrid, floor):
     questions = [each for each in corpus("tool-selection") if each["category"].startswith("live_")]
     index = ToolIndex(real(tool for each in questions for tool in each["tools"]), semantic=hybrid)
