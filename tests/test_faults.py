@@ -139,9 +139,22 @@ async def test_backoff_doubles_to_a_cap_with_jitter(make_agent, waits):
 async def test_retry_after_is_obeyed_in_every_form(make_agent, waits):
     date = formatdate(time.time() + 100, usegmt=True)
     headers = [{"retry-after": 30}, {"retry-after-ms": 20, "retry-after": 1}, {"retry-after": date}]
-    with FakeAPI([*(error(429, headers=each) for each in headers), "Fine."]) as api:
+    with FakeAPI([*(error(503, headers=each) for each in headers), "Fine."]) as api:
         await make_agent(api).run("Go")
     assert all(least <= delay <= least * 1.3 for delay, least in zip(waits, (30, 0.02, 80), strict=True))
+
+
+@both
+async def test_no_request_is_sent_before_a_rate_limit_has_passed(make_agent):
+    times = []
+
+    def model(body):
+        times.append(time.monotonic())
+        return "Fine." if times[1:] else error(429, headers={"retry-after-ms": 100})
+
+    with FakeAPI(model) as api:
+        await make_agent(api).run("Go")
+    assert times[1] - times[0] >= 0.1
 
 
 @both
