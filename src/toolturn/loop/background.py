@@ -1,17 +1,27 @@
-"""The API's `wait` tool, which the model calls when it has nothing to do until a background call ends."""
+"""The API's async tools: where they exist, the `wait` tool, and a history of them for a request that has none."""
 
 import asyncio
 import contextlib
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from ..tools.context import Context
 from ..tools.tool import Tool
 from ..wire.json import JSON
-from .state import State, has_results
+from ..wire.models import traits
+from ..wire.request import as_blocks
+from .state import has_results, in_background, pending, quoted
+
+if TYPE_CHECKING:
+    from .driver import Driver
 
 WAIT_TYPE = "wait_20261101"
 MAX_WAIT_SECONDS = 600
+
+
+def can_wait(model: str, platform: str) -> bool:
+    return traits(model).async_tools and platform not in ("bedrock", "mantle")
 
 
 def declares_wait(definitions: list[JSON]) -> bool:
@@ -26,7 +36,7 @@ def wait_tool(definition: JSON | None = None) -> Tool[..., Any]:
         driver, seconds = ctx._driver, input.get("timeout_seconds")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(seconds, longest) if isinstance(seconds, int | float) else longest):
-                while not (news := _news(driver.state, driver.calls)):
+                while not (news := _news(driver)):
                     await driver.changed()
                 return news
         return "The wait timed out. The background calls are still running."
@@ -35,10 +45,39 @@ def wait_tool(definition: JSON | None = None) -> Tool[..., Any]:
     return Tool.from_definition(definition, wait, read_only=True, exclusive=False, background=True, timeout=math.inf)
 
 
-def _news(state: State, calls: Any) -> str | None:
+def _news(driver: "Driver") -> str | None:
+    state, calls = driver.state, driver.calls
     ended = (id for id in state.turn if id not in state.open and calls.is_background(state.calls[id]))
     if has_results(state) or any(ended):
         return "A result is ready."
     if state.queued:
         return "The wait ended early: there is a new message."
-    return None if calls.any_in_background() else "No call is running."
+    if calls.any_in_background() or any(in_background(state, id) for id in state.open):  # Its tool may be withdrawn.
+        return None
+    return "A call is waiting for a person's decision." if pending(state) else "No call is running."
+
+
+def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> list[JSON]:
+    """Unless its tool is in `kept`, a background call ends at its first result, and the later ones become text."""
+    names: dict[str, str] = {}
+    ended: set[str] = set()
+    mended = []
+    for message in messages:
+        blocks, late = [], []
+        for block in as_blocks(message["content"]):
+            if block["type"] == "tool_use":
+                names[block["id"]] = block["name"]
+                ended.discard(block["id"])
+            elif block["type"] == "tool_result" and block["tool_use_id"] in ended:
+                late += quoted(block)
+                continue
+            elif (
+                block["type"] == "tool_result"
+                and block.get("status") == "running"
+                and names[block["tool_use_id"]] not in kept
+            ):
+                ended.add(block["tool_use_id"])
+                block = {key: value for key, value in block.items() if key != "status"}
+            blocks.append(block)
+        mended.append(message if blocks == as_blocks(message["content"]) else message | {"content": blocks + late})
+    return mended

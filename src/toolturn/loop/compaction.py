@@ -17,7 +17,7 @@ INSTRUCTION = (
     "The context window is nearly full, so the conversation so far will be replaced by your summary of it. Write that "
     "now, as plain text, and call no tool. Give the user's requests and rules, what was done and with what result "
     "(above all, each action with effects, so that none is repeated), the facts and ids that are still needed, and "
-    "what is left to do."
+    "what is left to do, with the id of each background call that is still running."
 )
 
 
@@ -51,7 +51,9 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
     """The new history. `summary` is the API's compaction block, or text."""
     kept = _without_late_results(without_tool_changes(state.messages[count:]))
     if isinstance(summary, dict):
-        return [{"role": "assistant", "content": [summary]}, *kept]
+        # Thinking outlives the API's summary only if no message is left out between the two.
+        whole = kept == state.messages[count:] and state.messages[count - 1]["role"] != "system"
+        return [{"role": "assistant", "content": [summary]}, *(kept if whole else strip_thinking(kept))]
     opening = [{"type": "text", "text": f"The conversation so far is replaced by this summary of it:\n\n{summary}"}]
     prompt = state.start.prompt
     if estimate(encode(prompt)) < room / 10 and not any(message["content"] == prompt for message in kept):
@@ -76,17 +78,18 @@ def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSO
     results = [b for m in messages for b in as_blocks(m["content"]) if b["type"] == "tool_result" and b.get("content")]
     lengths = sorted((len(encode(result["content"])) for result in results), reverse=True)
     excess = (sum(sizes) - room) * sum(len(encode(message)) for message in messages) / max(1, sum(sizes))
-    chars = lengths[0] if lengths else 0
-    while chars > 500 and sum(max(0, length - chars) for length in lengths) < excess:
-        chars = chars * 3 // 4
-    if chars <= 500 or chars == lengths[0]:
+    size = lengths[0] if lengths else 0
+    while size > 500 and sum(max(0, length - size) for length in lengths) < excess:
+        size = size * 3 // 4
+    if size <= 500 or size == lengths[0]:
         return None
 
     def short(block: JSON) -> JSON:
-        if block["type"] != "tool_result" or len(encode(block.get("content"))) <= chars:
+        if block["type"] != "tool_result" or len(encode(block.get("content"))) <= size:
             return block
         text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in as_blocks(block["content"]))
-        content, _ = to_content(text, chars=chars, media=Media(), call_id=block["tool_use_id"], readable=False)
+        fitting = size * len(text) // len(encode(text))
+        content, _ = to_content(text, chars=fitting, media=Media(), call_id=block["tool_use_id"], readable=False)
         return block | {"content": content}
 
     cut_down = [message | {"content": list(map(short, as_blocks(message["content"])))} for message in messages]

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..errors import APIError, ToolError
+from ..errors import ToolError, ToolturnError
 from ..tools.context import Context
 from ..tools.runner import Suspended
 from ..tools.tool import Tool
@@ -11,9 +11,9 @@ from ..wire.json import JSON
 from .decisions import resumed
 from .driver import Driver
 from .facts import Nested
-from .opening import begin, first_facts
+from .opening import begin, started
 from .plan import Plan
-from .state import answer
+from .state import State, answer
 
 _SCHEMA = {
     "type": "object",
@@ -39,17 +39,16 @@ class Delegate:
         if parent is None:
             return await self._alone(input["prompt"], ctx.deps)
         known = parent.state.children.get(ctx.call_id)
-        opening = [resumed(self.plan.tools, known)] if known else first_facts(self.plan, input["prompt"], None, None)
+        opening = [resumed(self.plan.tools, known)] if known else [started(self.plan, input["prompt"], None, None)]
         for fact in opening:
             parent.record(Nested(ctx.call_id, fact))
         state = parent.state.children[ctx.call_id]
         try:
             await Driver(self.plan, parent.log, state, ctx.deps, self.plan.limits, (parent, ctx.call_id)).drive()
-        except APIError as error:
+        except ToolturnError as error:
             parent.failure = error
             raise Suspended from None
-        assert state.stopped
-        if state.stopped.status == "waiting":
+        if state.stopped and state.stopped.status == "waiting":
             raise Suspended
         return self._result(state)
 
@@ -57,7 +56,8 @@ class Delegate:
         """In a Toolbox there is no run to join."""
         return self._result((await (await begin(self.plan, prompt, None, deps, None, None)).run())._state)
 
-    def _result(self, state: Any) -> Any:
+    def _result(self, state: State) -> Any:
+        assert state.stopped
         if state.stopped.status != "done":
             ran = [call.name for call in state.calls.values() if call.attempt]
             why = " ".join(filter(None, state.stopped))

@@ -6,10 +6,10 @@ import itertools
 from ..wire.json import JSON, decode
 from ..wire.models import traits
 from ..wire.rules import check_request
+from .compaction import Prefix, check_compaction
 from .platforms import Request
 from .prompt import conversation
 from .script import Call, Error, Pause, Reply, error
-from .signatures import Prefix
 from .usage import Cache, positions, tokens
 
 
@@ -27,7 +27,11 @@ class Prompt:
             message = "thread: FakeAPI holds no threads. Send the whole conversation without `thread`."
             raise Refused(error(400, message=message, code="thread_unsupported_request"))
         checked = _with_max_tokens(body) if request.counting else body
-        for problem in check_request(checked, version=request.version, betas=request.betas):
+        compacts = body.get("compaction") is not None and not request.counting
+        if compacts:  # Nothing is sampled, so the messages may end with the model's turn, as when one is resumed.
+            checked = checked | {"resumption": True}
+        problems = check_request(checked, version=request.version, betas=request.betas)
+        for problem in problems or check_compaction(body if compacts else body | {"compaction": None}, request.betas):
             raise Refused(error(400, message=str(problem), code=problem.code))
         self.prefix = Prefix(body, request.betas)
         if self.prefix.refusal:
@@ -36,6 +40,8 @@ class Prompt:
         self.tokens = self.positions[-1].tokens
         if context_window is not None and self.tokens > context_window and not request.counting:
             raise Refused(error(400, message=f"prompt is too long: {self.tokens} tokens > {context_window} maximum"))
+        self.summary = self.prefix.summary(body, self.tokens) if compacts else None
+        """The reply to a request for compaction, which takes no step of the script."""
 
 
 class Model:

@@ -1,0 +1,251 @@
+import asyncio
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import anthropic
+import pytest
+from pydantic import BaseModel
+
+from toolturn import APIError, Context, Journal, Limits, check_history, tool
+from toolturn.testing import FakeAPI, call, reply, thinking
+
+NEW, OLD = "claude-sonnet-5-6", "claude-sonnet-4-5"  # With the API's compaction, and without.
+BETA = "compact-2026-09-04"
+LONG = Limits(turns=2000)
+
+
+async def read(page: int, size: int = 800, letter: str = "x"):
+    return f"page {page} " + letter * size
+
+
+def wants_summary(body):
+    return "your summary" in str(body["messages"][-1])
+
+
+def model(steps, summary="Pages were read."):
+    """Takes these steps, and writes a summary whenever it is asked for one."""
+    steps = iter(steps)
+    return lambda body: summary if wants_summary(body) else next(steps)
+
+
+def pages(count):
+    return [[thinking(f"Page {page}."), call("read", page=page)] for page in range(count)]
+
+
+def summaries(api):
+    return {"api" if "compaction" in b else "text" for b in api.requests if "compaction" in b or wants_summary(b)}
+
+
+def unexpected(api):
+    return [refusal for refusal in api.refused if "prompt is too long" not in refusal]
+
+
+@pytest.mark.every_transport
+async def test_a_run_compacts_and_goes_on(make_agent):
+    with FakeAPI(model([*pages(30), "Read."]), context_window=2000) as api:
+        async with make_agent(api, tools=[read], system="Be brief.").stream("Read the book.") as stream:
+            events = [event async for event in stream]
+    run = stream.run
+    assert (run.output, len(run.calls), len(api.refused), unexpected(api)) == ("Read.", 30, 1, [])
+    assert summaries(api) == {"text" if "bedrock" in make_agent.kind else "api"}
+    assert "Read the book." in str(run.messages[0]) and check_history(run.messages) == []
+    assert "".join(event.text for event in events if event.type == "text") == "Read."
+    assert any(event.type == "notice" and "summarised" in event.text for event in events)
+    assert run.usage.requests == len(api.requests) - 1
+
+
+async def test_a_known_window_is_never_overrun_and_kept_thinking_stays(make_agent):
+    full = reply(thinking("Last."), call("read", page=9), usage={"input_tokens": 850_000})
+    with FakeAPI([*pages(3), full, "Read."]) as api:
+        run = await make_agent(api, tools=[read]).run("Read the book.")
+    block, kept = run.messages[0]["content"], run.messages[1]["content"]
+    assert (block[0]["type"], kept[0]["thinking"], len(run.messages), api.refused) == ("compaction", "Last.", 4, [])
+    assert [BETA in headers.get("anthropic-beta", "") for headers in api.headers] == [False] * 4 + [True] * 2
+
+
+async def test_parameters_that_shape_an_answer_stay_out_of_the_summary_request(make_agent):
+    class Book(BaseModel):
+        pages: int
+
+    edits = {"edits": [{"type": "clear_thinking_20251015"}]}
+    with FakeAPI([*pages(12), '{"pages": 12}'], context_window=2000) as api:
+        agent = make_agent(api, tools=[read], output=Book, stop_sequences=["END"], context_management=edits)
+        run = await agent.run("Read.")
+    assert (run.output.pages, summaries(api), unexpected(api)) == (12, {"api"}, [])
+
+
+async def test_compaction_that_is_refused_gives_way_to_a_summary(make_agent, monkeypatch):
+    monkeypatch.setattr("toolturn.testing.compaction._BETA", "another")
+    with FakeAPI(model([*pages(30), "Read."]), context_window=2000) as api:
+        run = await make_agent(api, tools=[read]).run("Read.")
+    assert (run.output, summaries(api), len(unexpected(api))) == ("Read.", {"api", "text"}, 1)
+
+
+async def test_calls_in_place_of_a_summary_never_run_and_the_run_can_be_resumed(make_agent):
+    steps = iter([*pages(12), "Read."])
+    with FakeAPI(model(steps, summary=call("read", page=99)), context_window=2000) as api:
+        run = await make_agent(api, OLD, tools=[read]).run("Read.")
+    assert (run.status, run.reason) == ("limit", "model_context_window_exceeded")
+    assert api.requests[-1]["tool_choice"] == {"type": "none"}
+    with FakeAPI(model(steps), context_window=2000) as api:
+        run = await make_agent(api, OLD, tools=[read]).resume(run)
+    assert [each.input["page"] for each in run.calls] == list(range(12))
+
+
+@pytest.mark.parametrize("name", [NEW, OLD, "local"])
+@pytest.mark.parametrize("letter", ["x", "語", '"'])
+async def test_one_result_that_is_too_long_is_shortened(make_agent, name, letter):
+    steps = [*pages(4), call("read", page=4, size=40_000, letter=letter), "Read."]
+    with FakeAPI(model(steps, summary="Pages. " * 400), context_window=4000) as api:
+        run = await make_agent(api, name, tools=[read]).run("Read.")
+    assert (run.output, unexpected(api)) == ("Read.", [])
+    assert "page 4 " in str(run.messages[-2]) and len(run.calls[-1].result) > 40_000
+
+
+async def test_a_prompt_that_cannot_fit_is_an_error(make_agent):
+    with FakeAPI([], context_window=1000) as api, pytest.raises(APIError, match="prompt is too long"):
+        await make_agent(api).run("word " * 2000)
+    assert len(api.requests) == 1
+
+
+@pytest.mark.parametrize("name", [NEW, OLD])
+async def test_a_history_of_many_windows_is_summarised_in_parts(make_agent, name):
+    history = [{"role": role, "content": "word " * 100} for role in ("user", "assistant") * 100]
+    with FakeAPI(model(["Yes.", "No."]), context_window=2000) as api:
+        agent = make_agent(api, name)
+        run = await agent.run("Remember?", history=history)
+        assert (run.output, len(api.refused)) == ("Yes.", 1)
+        assert str(run.messages).count("Remember?") == 1
+        assert (await agent.run("Sure?", history=run)).output == "No."
+    assert unexpected(api) == []
+
+
+async def test_a_summary_counts_towards_the_limits(make_agent):
+    full = reply(call("read", page=9), usage={"input_tokens": 850_000})
+    with FakeAPI([*pages(3), full]) as api:
+        run = await make_agent(api, tools=[read], limits=Limits(tokens=900_000)).run("Read.")
+    assert (run.status, run.reason, summaries(api)) == ("limit", "tokens", set())
+
+
+async def test_a_background_call_outlives_the_summary_of_its_start(make_agent):
+    go = threading.Event()
+
+    @tool(background=True)
+    def build():
+        return go.wait(5) and "built"
+
+    steps = [call("build"), *pages(20), lambda body: go.set() or call("wait"), *pages(12), "Built."]
+    with FakeAPI(model(steps), context_window=2000) as api:
+        run = await make_agent(api, tools=[read, build]).run("Go.")
+    assert (run.output, unexpected(api)) == ("Built.", [])
+    assert any("(completed)" in str(b["messages"]) and "'built'" in str(b["messages"]) for b in api.requests)
+
+
+@pytest.mark.parametrize("at", range(4, 8))
+async def test_changes_to_the_tools_outlive_a_summary(make_agent, at):
+    def swap(ctx: Context):
+        ctx.add_tools(tool(read, name="skim"))
+        ctx.remove_tools("swap")
+
+    steps = [*pages(at), call("swap"), *pages(15), call("skim", page=0), "Read."]
+    with FakeAPI(model(steps), context_window=2000) as api:
+        run = await make_agent(api, tools=[read, swap]).run("Read.")
+    assert (run.calls[-1].status, unexpected(api)) == ("ok", [])
+    assert all(kind in str(api.requests[-1]) for kind in ("tool_addition", "tool_removal"))
+
+
+async def test_no_cut_falls_inside_a_server_call(make_agent):
+    def search(n):
+        yield reply({"type": "server_tool_use", "id": f"s{n}", "name": "web_search", "input": {}}, call("read", page=n))
+        yield [{"type": "web_search_tool_result", "tool_use_id": f"s{n}", "content": []}, call("read", page=n)]
+
+    with FakeAPI([*itertools.chain(*map(search, range(12))), "Read."], context_window=2000) as api:
+        run = await make_agent(api, tools=[read, {"type": "web_search_20250305", "name": "web_search"}]).run("Go.")
+    assert (run.output, unexpected(api)) == ("Read.", [])
+
+
+VICTIM = """
+import os, sys, toolturn
+url, path, model = sys.argv[1:]
+
+@toolturn.tool(read_only=True)
+async def read(page: int):
+    if page == 500:
+        os.kill(os.getpid(), 9)
+    return f"page {page} " + "x" * 800
+
+limits = toolturn.Limits(turns=2000)
+toolturn.Agent(model, tools=[read], journal=path, base_url=url, limits=limits).run_sync("Read.", run_id="r")
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+async def test_a_thousand_turns_finish_through_a_kill(make_agent, path):
+    def reader(body):
+        last = body["messages"][-1]["content"]
+        page = 0 if isinstance(last, str) else int(last[0]["content"].split()[1]) + 1
+        return [thinking("On."), call("read", page=page)] if page < 1000 else "Read."
+
+    with FakeAPI(reader, context_window=1500) as api:
+        killed = await asyncio.to_thread(subprocess.run, [sys.executable, "-c", VICTIM, api.url, path, NEW])
+        assert killed.returncode == -signal.SIGKILL
+        run = await make_agent(api, tools=[tool(read, read_only=True)], journal=path, limits=LONG).resume("r")
+    assert (run.output, len(api.refused), unexpected(api)) == ("Read.", 1, [])
+    stored = Journal(path).load("r")
+    assert [int(each.result.split()[1]) for each in stored.calls] == list(range(1000))
+    assert stored.messages == run.messages and len(json.dumps(run.messages)) < 20_000
+
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def create(api, messages, **params):
+    with anthropic.Anthropic(base_url=api.url, api_key="dummy") as client:
+        params = {"model": NEW, "max_tokens": 4096, "betas": [BETA]} | params
+        return client.beta.messages.create(messages=messages, **params)
+
+
+def test_the_fake_compacts_for_the_sdk_and_checks_what_comes_back():
+    with FakeAPI([[thinking("Hm."), "Hi."], "Yes."]) as api:
+        kept = [{"role": "assistant", "content": create(api, HELLO).content}, *HELLO]
+        summary = create(api, HELLO, compaction={"type": "summarize"})
+        assert (summary.stop_reason, summary.usage.iterations[0].type) == ("compaction", "compaction")
+        block = summary.content[0].model_dump(exclude_none=True)
+        first, changed = ({"role": "assistant", "content": [each]} for each in (block, block | {"content": "Other."}))
+        assert create(api, [first, *kept]).content[0].text == "Yes."
+        for messages, params, refusal in [
+            ([first, *HELLO], {"betas": []}, "needs the beta"),
+            ([*HELLO, first, *HELLO], {}, "compaction_block_misplaced"),
+            ([changed, *HELLO], {}, "compaction_content_mismatch"),
+            ([first, *HELLO, *kept], {}, "different conversation"),
+            ([first, *kept], {"system": "New."}, "different conversation"),
+            ([first, *HELLO], {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compaction edit"),
+        ]:
+            with pytest.raises(anthropic.BadRequestError, match=refusal):
+                create(api, messages, **params)
+
+
+def test_the_fake_refuses_compaction_where_the_api_does():
+    used = {"type": "tool_use", "id": "a", "name": "build", "input": {}}
+    running = {"type": "tool_result", "tool_use_id": "a", "content": "On it.", "status": "running"}
+    started = [*HELLO, {"role": "assistant", "content": [used]}, {"role": "user", "content": [running]}]
+    paused = [*HELLO, {"role": "assistant", "content": [used | {"type": "server_tool_use", "name": "web_search"}]}]
+    tools = [{"name": "build", "input_schema": {"type": "object"}}, {"type": "wait_20261101", "name": "wait"}]
+    with FakeAPI([]) as api:
+        for messages, params, refusal in [
+            (HELLO, {"betas": []}, "needs the beta"),
+            (HELLO, {"model": "claude-haiku-4-5"}, "not supported"),
+            (HELLO, {"stop_sequences": ["END"]}, "stop_sequences"),
+            (HELLO, {"context_management": {"edits": []}}, "context_management"),
+            (HELLO, {"model": "claude-opus-5", "tools": tools, "tool_choice": {"type": "any"}}, "forced"),
+            (started, {"tools": tools}, "running"),
+            (started[:2], {"tools": tools}, "without `tool_result`"),
+            (paused, {}, "compaction_incomplete_turn"),
+        ]:
+            with pytest.raises(anthropic.BadRequestError, match=refusal):
+                create(api, messages, compaction={"type": "summarize"}, **params)
