@@ -13,7 +13,7 @@ from .blocking import wait
 from .errors import DefinitionError, UsageError
 from .limits import Limits
 from .loop import choice, opening
-from .loop.background import WAIT_TYPE, wait_tool
+from .loop.background import WAIT_TYPE, can_wait, wait_tool
 from .loop.budget import priced
 from .loop.choice import ToolChoice
 from .loop.driver import Driver
@@ -28,7 +28,6 @@ from .tools.toolbox import ToolLike, collect, refuse_any
 from .transport.choose import choose
 from .wire.definitions import check_caps
 from .wire.json import JSON, plain
-from .wire.models import traits
 from .wire.request import Prefix
 from .wire.usage import Bill
 
@@ -78,11 +77,12 @@ class Agent(Generic[OutputT]):
         by_name, definitions = collect(tools)
         self._settings["tools"] = list(tools)
         chosen = choice.parse(tool_choice, by_name, definitions)
-        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen)
+        transport = choose(base_url, api_key, client)
+        waits = can_wait(model, transport.platform)
+        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen, waits)
         refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
         if limits.cost is not None:
             priced(Bill(model, {}, time.time()))
-        transport = choose(base_url, api_key, client)
         follows = transport.platform != "bedrock"
         self._plan = Plan(
             Prefix(model, _system(system), definitions, body, headers, cache=cache, follows=follows),
@@ -229,7 +229,7 @@ class StreamArguments(TypedDict, total=False):
 
 
 def _with_runtime_tools(
-    tools: dict[str, Tool[..., Any]], definitions: list[JSON], model: str, search: Any, chosen: JSON | None
+    tools: dict[str, Tool[..., Any]], definitions: list[JSON], model: str, search: Any, chosen: JSON | None, waits: bool
 ) -> tuple[dict[str, Tool[..., Any]], list[JSON]]:
     """Adds the search tool if definitions are deferred, and `wait` if calls can run in the background."""
     if search not in ("lexical", "semantic", False):
@@ -241,7 +241,7 @@ def _with_runtime_tools(
         keep = {"read_result", (chosen or {}).get("name", "")}
         tools, definitions = defer(tools, definitions, model=model, semantic=search == "semantic", keep=keep)
     declared = next((each for each in definitions if each.get("type") == WAIT_TYPE), None)
-    if declared or (traits(model).async_tools and any(tool.background for tool in tools.values())):
+    if declared or (waits and any(tool.background for tool in tools.values())):
         if "wait" in tools:
             raise DefinitionError("With background tools the name 'wait' is the API's; rename that tool.")
         tools = tools | {"wait": wait_tool(declared)}

@@ -28,6 +28,7 @@ MAX_DOUBLINGS = 2
 NEARLY_FULL = 0.8
 
 _BOUND_THINKING = re.compile(r"bound to a different conversation|Invalid `signature` in `thinking`")
+_EXPIRED = "Container not found"
 _PLACE = re.compile(r"messages\.(\d+)\.content\.(\d+)")
 _TOO_LONG = re.compile(r"prompt is too long(?:: (\d+) tokens > (\d+))?")
 
@@ -92,6 +93,9 @@ class Asker:
         """Get ready to ask again, or raise."""
         driver = self.driver
         if not error.retryable:
+            if _EXPIRED in str(error) and self.state.faults.get("container") == 1:
+                driver.notice("The container has expired, so its files and variables are gone.")
+                return None
             if _TOO_LONG.search(str(error)) or (_BOUND_THINKING.search(str(error)) and self._drop_thinking(str(error))):
                 return None
             raise error
@@ -148,6 +152,8 @@ class Asker:
         if error and not error.retryable and (too_long := _TOO_LONG.search(str(error))):
             tokens = int(too_long[1] or self.requests.tokens)
             fault, window, self.overflow = "too_long", int(too_long[2] or tokens * 0.9), (error, tokens)
+        elif error and _EXPIRED in str(error) and not self.state.server_calls:
+            fault = "container"
         listener.retract(error.type if error else fault)
         model, usage = billed_model(self.plan.prefix.model, message), message.get("usage", {})
         self.driver.record(Replied(model, usage, fault=fault, error=str(error) if error else None, window=window))

@@ -26,8 +26,9 @@ class Calls(Runner):
         plan, state = driver.plan, driver.state
         self.driver, self.state = driver, state
         super().__init__(plan.tools, plan.hooks, driver.limits, deps, self.count_media(), state.start.key)
-        if state.tools is not plan.prefix.tools or state.withdrawn:
-            self.tools = {name: tool for name, tool in plan.tools.items() if name not in state.withdrawn}
+        added = driver.log.added.get(state.start.key, {})
+        if state.tools is not plan.prefix.tools or state.withdrawn or added:
+            self.tools = {name: tool for name, tool in (plan.tools | added).items() if name not in state.withdrawn}
             if declares_wait(state.tools):
                 self.tools.setdefault("wait", wait_tool())
         self._live: dict[str, Job] = {}

@@ -185,7 +185,10 @@ class Driver:
             wait(act_there(), self.calls.loop)
 
     def add_tools(self, tools: Iterable[Any]) -> None:
-        self.on_loop(lambda: toolchanges.add(self, tools))
+        def add() -> None:
+            self.log.added.setdefault(self.state.start.key, {}).update(toolchanges.add(self, tools))
+
+        self.on_loop(add)
 
     def remove_tools(self, tools: Iterable[Any]) -> None:
         self.on_loop(lambda: toolchanges.remove(self, tools))

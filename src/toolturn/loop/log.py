@@ -1,7 +1,7 @@
 """A run's facts, in memory and, with a journal, on disk. Whoever holds the log is the only one to add to it."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Log:
     def __init__(self, id: str, store: "Store | None", facts: list[Fact]) -> None:
         self.id, self.store, self.facts = id, store, facts
+        self.added: dict[str, dict[str, Any]] = {}
+        """The tools added in mid-run, by the key of the run or inner run. Functions are not stored."""
         self._claim: Claim | None = None
         self._held = threading.Lock()
         self._failure: ToolturnError | None = None

@@ -51,6 +51,8 @@ async def resume(
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
         log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)
+        if isinstance(run, Run):
+            log.added = run._log.added
     elif isinstance(run, Run):
         log = run._log.hold()
     else:

@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import UsageError
 from ..wire.json import JSON, plain
 from ..wire.request import MAX_MARKERS, as_blocks, markers
+from .background import as_ordinary_calls, can_wait
 from .log import wholes
 from .plan import Plan
 from .run import Run
@@ -52,17 +53,28 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
     asked = [{"role": "user", "content": prompt}]
     if legal:
         asked = repair_history(asked)
-        fields |= {"prompt": asked[0]["content"], "history": _for_tools(messages, plan.prefix.tools)}
+        fields |= {"prompt": asked[0]["content"], "history": _for_plan(messages, plan)}
         if messages and plan.store and history._log.store == plan.store and fields["history"] == messages:
             fields["parent"] = history.id, history._count
     else:
         mended = repair_history([*messages, *asked])
-        fields |= {"history": _for_tools(mended, plan.prefix.tools), "holds_prompt": True}
+        fields |= {"history": _for_plan(mended, plan), "holds_prompt": True}
     lifetimes = list(markers(fields["history"] + (asked if legal else [])))
     too_many = len(lifetimes) + len(plan.prefix.markers) - MAX_MARKERS
     # A long-lived marker may not follow a short-lived one.
     too_early = [n + 1 for n, ttl in enumerate(lifetimes) if ttl != "1h" and "1h" in lifetimes[n:]]
     return fields | {"markers_dropped": max(0, too_many, *too_early)}
+
+
+def _for_plan(messages: list[JSON], plan: Plan) -> list[JSON]:
+    from ..wire.repair import strip_thinking
+
+    fitted = _for_tools(messages, plan.prefix.tools)
+    names = {each.get("name") for each in plan.prefix.tools}
+    fitted = as_ordinary_calls(fitted, names if can_wait(plan.prefix.model, plan.transport.platform) else set())
+    # Thinking is bound to all that came before it.
+    changed = (index for index, (old, new) in enumerate(zip(messages, fitted, strict=False)) if old != new)
+    return strip_thinking(fitted, (next(changed, len(fitted)), 0))
 
 
 def _for_tools(messages: list[JSON], definitions: list[JSON]) -> list[JSON]:

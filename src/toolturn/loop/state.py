@@ -152,7 +152,20 @@ def conversation(state: State) -> list[JSON]:
     """The history, with the message that would be sent next if it is complete."""
     complete = all(id not in state.open or in_background(state, id) for id in state.turn)
     content = draft(state) if complete else None
-    return [*state.messages, {"role": "user", "content": content}] if content else list(state.messages)
+    if not content:
+        return list(state.messages)
+    return _with_late_results(state.messages, content) or [*state.messages, {"role": "user", "content": content}]
+
+
+def _with_late_results(messages: list[JSON], content: list[JSON]) -> list[JSON] | None:
+    """Results that follow a turn of ours with no reply join it: they must lead it, and each call has one in it."""
+    if messages[-1]["role"] != "user" or content[0]["type"] != "tool_result":
+        return None
+    start = 1 + max((index for index, message in enumerate(messages) if message["role"] != "user"), default=-1)
+    blocks = [block for message in messages[start:] for block in as_blocks(message["content"])] + content
+    results = {block["tool_use_id"]: block for block in blocks if block["type"] == "tool_result"}
+    rest = [block for block in blocks if block["type"] != "tool_result"]
+    return [*messages[:start], {"role": "user", "content": [*results.values(), *rest]}]
 
 
 def with_resumed(state: State, content: list[JSON]) -> list[JSON]:
@@ -204,7 +217,10 @@ def _queue(state: State, text: str) -> None:
 def _asked(state: State, fact: f.Asked) -> None:
     state.ending = None
     if content := draft(state):
-        state.messages.append({"role": "user", "content": content})
+        if joined := _with_late_results(state.messages, content):
+            state.messages = joined
+        else:
+            state.messages.append({"role": "user", "content": content})
         state.turn = []
         if state.server_calls:
             state.news = {id: progress for id, progress in state.news.items() if id in state.orphans}
@@ -232,7 +248,7 @@ def _replied(state: State, fact: f.Replied) -> None:
         state.paused = fact.paused
     state.ending = fact.ending
     state.forcing &= not fact.forced
-    state.container = fact.container or state.container
+    state.container = None if fact.fault == "container" else fact.container or state.container
     state.window = fact.window or state.window
     state.max_tokens = fact.max_tokens or state.max_tokens
 
@@ -354,6 +370,8 @@ def _stopped(state: State, fact: f.Stopped) -> None:
 def _nested(state: State, fact: f.Nested) -> None:
     child = state.children.setdefault(fact.id, State())
     billed = len(child.bills)
+    if child.at and child.stopped:  # A decision reaches it before it is resumed, and the wait was not its time.
+        child.at = fact.fact.at
     apply(child, fact.fact)
     state.bills += child.bills[billed:]
     if state.calls[fact.id].reason == "agent":  # Only a decision reaches a run that is not being driven.

@@ -14,7 +14,7 @@ from ..wire.json import JSON
 from ..wire.stream import Reply
 from . import choice
 from .facts import Ending, Replied
-from .state import State, final_text, with_resumed
+from .state import State, final_text, has_results, with_resumed
 
 if TYPE_CHECKING:
     from ..tools.output import Output
@@ -185,11 +185,11 @@ def _answer(case: _Case) -> None:
         _pause(case)
     elif state.forcing and not case.meets_choice():
         _unmet_choice(case)
-    elif _says_nothing(case.content) and not state.open:
+    elif _says_nothing(case.content) and not (state.open or has_results(state)):
         case.fault("empty", note="Your reply was empty. Please continue.")
     else:
         case.facts["ending"] = Ending("done")
-        if case.output and not state.open:
+        if case.output and not (state.open or has_results(state)):
             try:
                 case.output.parse(final_text(with_resumed(state, case.content)))
             except ToolError as correction:

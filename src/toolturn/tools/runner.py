@@ -172,8 +172,9 @@ class Runner:
                 await earlier.wait()
                 if earlier.result is None and not earlier.void:
                     return
-            await self._slots.acquire()
-            job.has_slot = True
+            if not (job.tool and job.tool.definition.get("type", "").startswith("wait_")):  # It waits for the others.
+                await self._slots.acquire()
+                job.has_slot = True
             with tracing.span("execute_tool", job.call.name, self.span) as span:
                 try:
                     outcome = await self._attempt(job)
@@ -199,7 +200,8 @@ class Runner:
         if tool is None:
             return unknown_tool(call, self.tools)
         if call.toolset_name in self._failed_toolsets:
-            return not_run(call, "an earlier action in this turn failed.")
+            action = "computer action" if call.toolset_name == "computer" else "action"  # The API's own words.
+            return Result("not_run", f"Not executed: an earlier {action} in this turn failed.")
         if self.memory.stuck and (name := await self._still_stuck()):
             return not_run(call, f"an earlier call to {name}, which must run alone, has not ended.")
         seconds = tool.timeout or self.limits.tool_seconds
