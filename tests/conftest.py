@@ -14,6 +14,8 @@ from toolturn import Journal
 for name in [name for name in os.environ if name.startswith("ANTHROPIC_")]:
     del os.environ[name]
 
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

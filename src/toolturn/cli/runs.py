@@ -1,6 +1,5 @@
 """`runs`, `show` and `delete`: the commands that need only the journal, and load no code of the user's."""
 
-import asyncio
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -8,7 +7,6 @@ import typer
 
 from . import report
 from .journals import JournalOption, RunArgument, find_id, find_run, open_journal
-from .target import Setup
 from .terminal import JsonOption, exact, line, out, out_json, say
 
 
@@ -62,7 +60,6 @@ def delete(
     stored = open_journal(journal)
     for id in dict.fromkeys(find_id(stored, given) for given in ids):
         stored.delete(id)
-        asyncio.run(Setup.forget(stored, id))
         say(f"Deleted {id}.")
 
 

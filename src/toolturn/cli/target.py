@@ -58,14 +58,11 @@ class Setup(msgspec.Struct, frozen=True):
         except ValueError as error:
             raise JournalError(f"The target of run {run_id} cannot be read ({error}); upgrade toolturn.") from None
 
-    @staticmethod
-    async def forget(journal: Journal, run_id: str) -> None:
-        if await journal._store.get(_key(run_id)):
-            await journal._store.put(_key(run_id), b"")
-
 
 def _key(run_id: str) -> str:
-    return f"target/{run_id}"[:500]
+    from ..journal.tables import run_key
+
+    return run_key(run_id, "target")
 
 
 class Target(NamedTuple):

@@ -70,6 +70,11 @@ class Store:
             raise tables.unknown(run_id)
         return facts
 
+    def head(self, run_id: str) -> tuple[str, int] | None:
+        """The run's status and how many facts it has, without reading them. None if there is no such run."""
+        _checked(run_id)
+        return writer_for(self._address).aside(lambda db: tables.head(db, run_id))
+
     def list(
         self, status: str | None = None, limit: int | None = None, prefix: str | None = None
     ) -> builtins.list[Entry]:

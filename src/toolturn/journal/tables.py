@@ -4,6 +4,7 @@ A run's row is read under a lock before anything of the run changes, and facts g
 writer as its holder. Doing any of this twice leaves what doing it once does, since a commit's answer can get lost.
 """
 
+import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -195,6 +196,11 @@ def _refusal(w: Write, row: Row | None, rows: dict[str, Row]) -> ToolturnError |
     return None
 
 
+def head(db: Database, run_id: str) -> tuple[str, int] | None:
+    row = _rows(db, [run_id], lock=False).get(run_id)
+    return (row.status, row.facts) if row and row.facts and not row.hidden else None
+
+
 def read(db: Database, run_id: str, hidden: bool) -> list[bytes] | None:
     row = _rows(db, [run_id], lock=False).get(run_id)
     if row is None or not row.facts or (row.hidden and not hidden):
@@ -239,6 +245,7 @@ def delete(db: Database, now: float, run_id: str, me: str) -> ToolturnError | bo
     if _held(row, now, me):
         return busy(run_id)
     db.execute("UPDATE toolturn_runs SET hidden = 1, holder = NULL, expires = NULL WHERE id = ?", [run_id])
+    db.execute("DELETE FROM toolturn_values WHERE key BETWEEN ? AND ?", [_digits(run_id) + end * 39 for end in "09"])
     while not db.execute("SELECT 1 FROM toolturn_runs WHERE parent = ? LIMIT 1", [row.id]):
         db.execute("DELETE FROM toolturn_facts WHERE run = ?", [row.id])
         db.execute("DELETE FROM toolturn_runs WHERE id = ?", [row.id])
@@ -246,6 +253,16 @@ def delete(db: Database, now: float, run_id: str, me: str) -> ToolturnError | bo
         if row is None or not row.hidden:
             break
     return True
+
+
+def run_key(run_id: str, name: str) -> str:
+    """The key of a value that is deleted with its run."""
+    return _digits(run_id) + _digits(name)
+
+
+def _digits(text: str) -> str:
+    """Digits sort alike in every collation, so a run's keys are one range of the index."""
+    return f"{int.from_bytes(hashlib.sha256(text.encode()).digest()[:16]):039}"
 
 
 def put(db: Database, key: str, value: bytes, replace: bool) -> bytes | None:

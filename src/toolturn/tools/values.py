@@ -188,7 +188,7 @@ class Renderer:
         """A pydantic model as its own serializers write it; if they fail, a field at a time."""
         kind = type(model)
         # Pydantic shows only the fields of the class that was declared, not those that a subclass adds.
-        base = next((base for base in kind.__mro__ if base in self.declared), kind) if self.declared else kind
+        base: Any = next((base for base in kind.__mro__ if base in self.declared), kind) if self.declared else kind
         shown = None if base is kind else {*base.__pydantic_fields__, *base.__pydantic_computed_fields__}
         with suppress(Exception):
             return self.data(self._dump(model, shown))
