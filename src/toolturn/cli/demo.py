@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sqlite3
 import sys
@@ -113,6 +114,7 @@ def command(model: ModelOption = None, base_url: BaseUrlOption = None) -> None:
                 _answer,
             ]
             base_url, api_key = stack.enter_context(FakeAPI(script)).url, "none"
+            os.environ["no_proxy"] = "127.0.0.1"  # No proxy can reach this machine's loopback.
             note = "The model is scripted and nothing is billed; the tools and loop are real. For Claude: --model NAME"
         agent: Agent[str] = Agent(
             model or DEFAULT_MODEL, tools=[daily_sales, stock], base_url=base_url, api_key=api_key

@@ -332,7 +332,8 @@ def _thinking_dropped(state: State, fact: f.ThinkingDropped) -> None:
 
 
 def _compacted(state: State, fact: f.Compacted) -> None:
-    state.messages, state.changes_sent = list(fact.messages), 0
+    state.messages = list(fact.messages)
+    state.changes_sent = sum(len(message["content"]) for message in fact.messages if is_tool_change(message))
     state.last = state.last and replace(state.last, usage={})  # Its count of the context no longer holds.
     state.faults.pop("summary", None)
     kept = {block.get("id") for message in fact.messages for block in as_blocks(message["content"])}
