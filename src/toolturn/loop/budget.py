@@ -3,14 +3,18 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..limits import Limits
 from ..wire.json import JSON
 from ..wire.usage import Bill, cost, total
 from .facts import Ending
+
+if TYPE_CHECKING:
+    from .driver import Driver
 
 _PLENTY = Decimal(10**9)
 
@@ -41,47 +45,50 @@ class Budget:
 class Purse:
     """The money of a whole job. Each request sets aside the most it can cost, so runs in flight cannot overspend."""
 
-    def __init__(
-        self, dollars: Decimal, model: str, batch: bool, waiting: Callable[[], AbstractAsyncContextManager[None]]
-    ) -> None:
-        priced(Bill(model, {}, time.time()))
-        self._left, self._waiting = dollars, waiting
-        self._tier = {"service_tier": "batch"} if batch else {}
+    def __init__(self, dollars: Decimal, model: str, *, batch: bool) -> None:
+        if cost([Bill(model, {}, time.time())]) is None:
+            raise UsageError(
+                f"max_cost cannot be kept: no price is known for {model}. Leave it out, or upgrade genai-prices."
+            )
+        self.waiting: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """Entered for as long as a request waits for money."""
+        self._free, self._model, self._batch = dollars, model, batch
         self._reserved: dict[object, Decimal] = {}
-        self._total = Decimal(0)
         self._freed, self._turn = asyncio.Event(), asyncio.Lock()
 
-    async def reserve(self, owner: object, model: str, input_tokens: int, max_tokens: int) -> int:
+    async def reserve(self, owner: "Driver", model: str, input_tokens: int, max_tokens: int) -> int:
         """The output tokens that there is money for. Fewer than `max_tokens` only if no other request is out."""
         self.release(owner)
-        reading, each = rates(model, input_tokens, time.time(), self._tier)
+        terms = {"service_tier": "batch"} if self._batch and not owner.parent else {}  # Only the run's own are batched.
+        reading, each = rates(model, input_tokens, time.time(), terms)
         most = reading + each * max_tokens
-        if self._reserved and (self._turn.locked() or most > self._left - self._total):
-            async with self._waiting(), self._turn:
-                while self._reserved and most > self._left - self._total:
+        if self._turn.locked() or (self._reserved and most > self._free):
+            async with self.waiting(), self._turn:
+                while self._reserved and most > self._free:
                     self._freed.clear()
                     await self._freed.wait()
                 return self._take(owner, reading, each, max_tokens)
         return self._take(owner, reading, each, max_tokens)
 
     def _take(self, owner: object, reading: Decimal, each: Decimal, max_tokens: int) -> int:
-        tokens = min(max_tokens, _affordable(self._left - self._total - reading, each))
-        if tokens > 0:
+        tokens = max(0, min(max_tokens, _affordable(self._free - reading, each)))
+        if tokens:
             self._reserved[owner] = reading + each * tokens
-            self._total += self._reserved[owner]
+            self._free -= self._reserved[owner]
         return tokens
 
     def charge(self, bills: list[Bill]) -> None:
-        self._left -= sum(map(priced, bills))
+        for bill in bills:  # A gateway may answer under a name that has no price.
+            self._free -= cost([bill]) or cost([bill._replace(model=self._model)]) or 0
 
     def release(self, owner: object) -> None:
-        self._total -= self._reserved.pop(owner, 0)
+        self._free += self._reserved.pop(owner, 0)
         self._freed.set()
 
 
 def rates(model: str, input_tokens: int, at: float, terms: JSON | None = None) -> tuple[Decimal, Decimal]:
-    """The price of reading, as if nothing were cached since an entry may have expired, and of each token written."""
-    usage = {"input_tokens": input_tokens, **(terms or {})}
+    """The price of reading, as if the cache had expired and must be written again, and of each token of output."""
+    usage = {"cache_creation_input_tokens": input_tokens, **(terms or {})}
     reading = priced(Bill(model, usage, at))
     return reading, priced(Bill(model, usage | {"output_tokens": 1}, at)) - reading
 

@@ -10,11 +10,12 @@ from typing import Self
 
 from aiohttp import web
 
-from ..wire.json import JSON
-from . import responses
+from ..wire.json import JSON, encode
+from . import batches, responses
+from .buckets import Buckets, RateLimits
 from .model import Model, Prompt, Refused
 from .platforms import Platform, Request, platform_at
-from .script import Error, Raw, Reply, Step, error, spelled_out
+from .script import Error, Pause, Raw, Reply, Step, error, spelled_out
 from .server import Response, Server
 
 
@@ -29,6 +30,7 @@ class FakeAPI:
     Args:
         script: One step for each request, or one function that makes a step from each request's body.
         context_window: Longer prompts, in tokens, are refused.
+        rate_limits: The `requests`, `input_tokens` and `output_tokens` that each model allows in `seconds` (60).
         port: By default a free one.
     """
 
@@ -37,6 +39,7 @@ class FakeAPI:
         script: Iterable[Step] | Callable[[JSON], "Step | Awaitable[Step]"],
         *,
         context_window: int | None = None,
+        rate_limits: RateLimits | None = None,
         port: int = 0,
     ) -> None:
         if isinstance(script, str | dict) or not (callable(script) or isinstance(script, Iterable)):
@@ -47,6 +50,10 @@ class FakeAPI:
         """The headers of each of `requests`, with names in lower case."""
         self.refused: list[str] = []
         """The message of each refusal that was not in the script."""
+        self._batches = batches.Batches(self._batch_result)
+        self.batches: list[list[JSON]] = self._batches.created
+        """The requests of each batch, with their `custom_id` and `params`."""
+        self._buckets = Buckets(rate_limits or {})
         self._always = script if callable(script) else None
         self._steps = deque(() if callable(script) else (s if callable(s) else spelled_out(s) for s in script))
         self._length = len(self._steps)
@@ -92,28 +99,53 @@ class FakeAPI:
         return replace(response, headers={"request-id": request_id, **response.headers})
 
     async def _answer(self, http: web.BaseRequest, request_id: str) -> Response:
+        headers = {name.lower(): ",".join(http.headers.getall(name)) for name in http.headers}
+        if route := batches.PATH.fullmatch(http.path):
+            return self._batches.respond(http, route, headers, await _read(http, batches.MAX_BYTES))
         platform = platform_at(http.path)
         if not platform or http.method != "POST":
             raise Refused(error(404, message=f"FakeAPI does not serve {http.method} {http.path}"))
-        request = await self._receive(http, platform)
+        request = self._receive(platform, await _read(http, platform.max_bytes), headers)
         prompt = Prompt(request, self._context_window)
         if request.counting:
             return responses.of_json(platform.count(prompt.tokens))
-        step = await self._next_step(request.body)
+        response = await self._message(prompt, platform, request_id)
+        return replace(response, headers={**self._buckets.headers(prompt), **response.headers})
+
+    async def _message(self, prompt: Prompt, platform: Platform, request_id: str) -> Response:
+        taken = self._buckets.admit(prompt)
+        if isinstance(taken, Error):
+            self.refused.append(taken.message)
+            return responses.of_error(taken, request_id)
+        step = prompt.summary or await self._next_step(prompt.body)
         if isinstance(step, Error):
             return responses.of_error(step, request_id)
         if isinstance(step, Raw):
             return Response(step.status, {"content-type": step.content_type}, step.chunks)
         message = self._model.message(prompt, step)
-        stream = bool(request.body.get("stream"))
+        self._buckets.settle(prompt, taken, message["usage"])
+        stream = bool(prompt.body.get("stream"))
         return responses.of_reply(step, message, platform, stream=stream, request_id=request_id)
 
-    async def _receive(self, http: web.BaseRequest, platform: Platform) -> Request:
-        headers = {name.lower(): ",".join(http.headers.getall(name)) for name in http.headers}
+    async def _batch_result(self, params: JSON, headers: dict[str, str]) -> JSON:
+        platform = platform_at("/v1/messages")
+        assert platform
         try:
-            request = platform.request(await http.clone(client_max_size=platform.max_bytes).read(), headers)
-        except web.HTTPRequestEntityTooLarge:
-            raise Refused(error(413, message=f"Request exceeds the maximum of {platform.max_bytes} bytes.")) from None
+            prompt = Prompt(self._receive(platform, encode(params), headers), self._context_window)
+            batches.check(params)
+            step = prompt.summary or await self._next_step(prompt.body)
+        except Refused as refusal:
+            self.refused.append(refusal.error.message)
+            step = refusal.error
+        if not isinstance(step, Reply) or step.fault:
+            return batches.failed(step)
+        await asyncio.sleep(sum(block.seconds for block in step.blocks if isinstance(block, Pause)))
+        message = self._model.message(prompt, step)
+        return {"type": "succeeded", "message": message | {"usage": message["usage"] | {"service_tier": "batch"}}}
+
+    def _receive(self, platform: Platform, data: bytes, headers: dict[str, str]) -> Request:
+        try:
+            request = platform.request(data, headers)
         except (ValueError, RecursionError) as invalid:
             raise Refused(error(400, message=f"The request body is not valid: {invalid}")) from None
         if not request.counting:
@@ -139,3 +171,10 @@ class FakeAPI:
         except BaseException as failure:  # pytest.fail() raises no Exception.
             self._failure = self._failure or failure
             raise Refused(error(400, message=f"{type(failure).__name__} in the script: {failure}")) from None
+
+
+async def _read(http: web.BaseRequest, max_bytes: int) -> bytes:
+    try:
+        return await http.clone(client_max_size=max_bytes).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise Refused(error(413, message=f"Request exceeds the maximum of {max_bytes} bytes.")) from None

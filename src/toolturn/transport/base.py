@@ -3,7 +3,6 @@
 import asyncio
 import re
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
@@ -11,7 +10,7 @@ from ..errors import APIError
 from ..wire.failures import broken
 from ..wire.request import Request
 from ..wire.stream import Reply
-from .governor import Governor
+from .governor import Governor, Ticket
 
 Feed = Callable[[bytes], None]
 Headers = Callable[[Mapping[str, str]], None]
@@ -30,7 +29,7 @@ class Sender(Protocol):
     async def send(self, request: Request, reply: Reply, idle: float) -> None: ...
 
 
-class _Governors(defaultdict[str, Governor]):
+class _Governors(dict[str, Governor]):
     """By model, since each has limits of its own."""
 
 
@@ -42,7 +41,7 @@ class Transport:
     """`anthropic`, `bedrock`, `vertex`, `mantle` or `foundry`."""
 
     def __init__(self, account: Hashable) -> None:
-        self._governors = _shared.setdefault(account, _Governors(Governor))
+        self._governors = _shared.setdefault(account, _Governors())
 
     async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
         """Pass on the response's headers and then, if it is a 200, its body as it comes. Or raise `APIError`."""
@@ -53,9 +52,11 @@ class Transport:
         return []
 
     async def send(self, request: Request, reply: Reply, idle: float, began: Callable[[], None] | None = None) -> None:
-        governor = self._governors[request.model]
-        ticket = await governor.admit(len(request.body))
-        request_id = None
+        """`began` is called once the model has begun its reply."""
+        governor = self._governors.get(request.model) or self._governors.setdefault(
+            request.model, Governor(probe=self.platform == "anthropic")
+        )
+        ticket, request_id = Ticket(len(request.body)), None
 
         def on_headers(headers: Mapping[str, str]) -> None:
             nonlocal request_id
@@ -63,6 +64,8 @@ class Transport:
             governor.answered(ticket, headers)
 
         def feed(chunk: bytes) -> bool:
+            if not reply.message:
+                governor.accepted(ticket)
             if not reply.whole:
                 reply.feed(chunk)
                 if began and reply.message:
@@ -70,18 +73,18 @@ class Transport:
             return reply.whole
 
         try:
+            await governor.admit(ticket)
             await self._watched(request, on_headers, feed, idle)
             reply.close()
-            governor.billed(ticket, reply.message["usage"])
         except APIError as error:
             if reply.whole:
                 return
             error.request_id = error.request_id or request_id
             if error.status == 429 and error.retryable and (error.retry_after or 0) <= idle:
-                governor.pause(error.retry_after or 0)
+                governor.refused(error.retry_after or 0)
             raise self._redacted(error) from error.__cause__
         finally:
-            governor.answered(ticket, None)
+            governor.finished(ticket, reply.message["usage"] if reply.whole else None)
 
     async def fetch(self, request: Request, idle: float) -> bytes:
         """The body of the response, for endpoints other than Messages."""

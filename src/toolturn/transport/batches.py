@@ -1,15 +1,18 @@
-"""Sends requests through the Message Batches API: those that gather while the runs work become one round of batches.
+"""Sends requests through the Message Batches API: those that have gathered become one round of batches.
 
-A ledger says which batch holds each request. It is saved before and after a batch is made, so that after a restart the
-same request collects the reply that was paid for.
+A ledger says which batch holds each request whose result has not been used yet. It is saved before and after a batch is
+made, so that after a restart the same request collects the reply that was paid for.
 """
 
 import asyncio
 import contextlib
+import hashlib
+import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..errors import APIError, ToolturnError
@@ -20,13 +23,23 @@ from ..wire.stream import Reply
 from .base import Transport
 
 MAX_REQUESTS, MAX_BYTES = 100_000, 250_000_000
-FIRST_POLL, LONGEST_POLL = 0.05, 60
+FIRST_DELAY, LONGEST_DELAY = 0.05, 60
 _PATH = "/v1/messages/batches"
 _READ_ATTEMPTS = 15
+_IDLE_SECONDS, _CLOSING_SECONDS = 600, 10
 _UNCONFIRMED = "?"
 """In the ledger, with a time and a count, for a batch that may or may not have been made."""
+_SKEW_SECONDS = 900
+_MAX_TOKENS = re.compile(rb'"max_tokens":\d+')
 
-_Entry = tuple[Request, asyncio.Future[JSON]]
+Outcome = JSON | ToolturnError | None
+"""A request's result; why its batch could not be made or read; or None if it was in no batch after all."""
+
+
+class _Entry(NamedTuple):
+    custom_id: str
+    request: Request
+    outcome: asyncio.Future[Outcome]
 
 
 class Batches:
@@ -34,150 +47,185 @@ class Batches:
         self, transport: Transport, ledger: dict[str, str], save: Callable[[bytes], Awaitable[Any]] | None
     ) -> None:
         """Without `save`, nobody could collect a batch later, so closing cancels those that are open."""
-        self.platform = transport.platform
         self._transport, self.ledger, self._save = transport, ledger, save
-        self._gathered: list[_Entry] = []
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._saving = asyncio.Lock()
+        self.gathered: list[_Entry] = []
+        self._creating = asyncio.Lock()
+        self._open: dict[str, Request] = {}
+        self._failures = 0
 
-    async def send(self, request: Request, reply: Reply, idle: float) -> None:
-        self._gathered.append((request, outcome := asyncio.get_running_loop().create_future()))
-        message = await outcome
-        message["usage"] = {**(message.get("usage") or {}), "service_tier": "batch"}
+    def add(self, request: Request) -> asyncio.Future[Outcome]:
+        # The id covers the body, so no reply is taken for another question's. A cost cap may change max_tokens.
+        digest = hashlib.sha256(_MAX_TOKENS.sub(b"", request.body)).hexdigest()[:12]
+        self.gathered.append(_Entry(f"{request.tag}-{digest}", request, asyncio.get_running_loop().create_future()))
+        return self.gathered[-1].outcome
+
+    def deliver(self, request: Request, outcome: JSON | ToolturnError, reply: Reply) -> None:
+        """Make the outcome a whole reply, or raise it."""
+        if isinstance(outcome, ToolturnError):
+            error = type(outcome)(*outcome.args)  # Each run attaches itself to its error.
+            vars(error).update(vars(outcome))
+            raise error
+        self.ledger.pop(request.tag, None)
+        if outcome.get("type") != "succeeded" or not isinstance(message := outcome.get("message"), dict):
+            raise _failure(outcome)
         reply.feed(encode(message))
         reply.close()
+        reply.message["usage"]["service_tier"] = "batch"
 
-    def submit(self) -> None:
-        """Send off what has gathered."""
+    async def round(self) -> None:
+        """Give an outcome to each request that has gathered."""
         groups: dict[Any, list[_Entry]] = {}
-        for request, outcome in self._gathered:
-            if not outcome.done():
-                key = self.ledger.get(request.tag), *request.headers.items()
-                groups.setdefault(key, []).append((request, outcome))
-        self._gathered = []
-        for (id, *_), entries in groups.items():
-            for part in [entries] if id else _within_limits(entries):
-                self._tasks.add(task := asyncio.create_task(self._serve(id, part)))
-                task.add_done_callback(self._tasks.discard)
+        gathered, self.gathered = self.gathered, []
+        for entry in gathered:
+            groups.setdefault((self.ledger.get(entry.request.tag), *entry.request.headers.items()), []).append(entry)
+        async with asyncio.TaskGroup() as tasks:
+            for (known, *_), entries in groups.items():
+                for part in [entries] if known else _within_limits(entries):
+                    tasks.create_task(self._serve(known, part))
+
+    async def settle(self) -> None:
+        """Before a round is cancelled: a batch that is being made is worth a short wait for its id."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS), self._creating:
+                pass
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._record({})
+        await self._record([], None)
+        for id, like in () if self._save else self._open.items():
+            with contextlib.suppress(APIError):
+                await self._transport.fetch(_at(like, f"/{quote(id, '')}/cancel", b"{}"), _CLOSING_SECONDS)
 
-    async def _serve(self, id: str | None, entries: list[_Entry]) -> None:
-        like = entries[0][0]
+    async def _serve(self, known: str | None, entries: list[_Entry]) -> None:
+        failure: ToolturnError | None = None
+        results: dict[str, JSON] = {}
         try:
-            id = await self._find(id, like) if id and id.startswith(_UNCONFIRMED) else id
-            id = id or await self._create([request for request, _ in entries])
-            results = await self._results(id, like)
-            failed = {request.tag for request, _ in entries if results.get(request.tag, {}).get("type") != "succeeded"}
-            await self._record(dict.fromkeys(failed))
-            outcomes = [_outcome(results.get(request.tag, {})) for request, _ in entries]
-        except asyncio.CancelledError:
-            if id and not self._save:
-                with contextlib.suppress(APIError):
-                    await self._transport.fetch(_at(like, f"/{quote(id, '')}/cancel", b"{}"), 10)
-            raise
+            results = await (self._collect(known, entries) if known else self._submit(entries))
+            self._failures = 0
         except ToolturnError as error:
-            outcomes = [_copy(error) for _ in entries]
+            failure = error
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             text = f"The Message Batches API's answer cannot be read ({error!r:.200}). Check base_url."
-            outcomes = [APIError(text, type="invalid_response") for _ in entries]
-        for (_, future), outcome in zip(entries, outcomes, strict=True):
-            if not future.done():
-                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+            failure = APIError(text, type="invalid_response")
+        if isinstance(failure, APIError) and failure.retryable and (failure.retry_after or 0) <= _IDLE_SECONDS:
+            self._failures += 1  # One wait for all: thousands of runs would back off only a few at a time.
+            await asyncio.sleep(failure.retry_after or _delay(self._failures + 2))
+            failure.retry_after = 0
+        for entry in entries:
+            if not entry.outcome.done():
+                entry.outcome.set_result(failure or results.get(entry.custom_id, None if known else {}))
 
-    async def _create(self, requests: list[Request]) -> str:
-        tags = [request.tag for request in requests]
-        await self._record(dict.fromkeys(tags, f"{_UNCONFIRMED}{time.time():.0f} {len(tags)}"))
-        bodies = (request.body.replace(b',"stream":true', b"", 1) for request in requests)
-        items = (b'{"custom_id":%b,"params":%b}' % (encode(tag), body) for tag, body in zip(tags, bodies, strict=True))
-        try:
-            answer = await self._transport.fetch(_at(requests[0], "", b'{"requests":[%b]}' % b",".join(items)), 600)
-        except APIError as error:
-            if error.status and error.status < 500:  # Refused for certain.
-                await self._record(dict.fromkeys(tags))
-            raise
-        id: str = decode(answer)["id"]
-        await self._record(dict.fromkeys(tags, id))
-        return id
+    async def _submit(self, entries: list[_Entry]) -> dict[str, JSON]:
+        like = entries[0].request
+        async with self._creating:
+            if all(entry.outcome.done() for entry in entries):  # The job is ending.
+                return {}
+            await self._record(entries, f"{_UNCONFIRMED}{time.time():.0f} {len(entries)}")
+            try:
+                id: str = decode(await self._transport.fetch(_at(like, "", _body(entries)), _IDLE_SECONDS))["id"]
+            except APIError as error:
+                if error.status and error.status < 500 and error.status != 408:  # Refused for certain.
+                    await self._record(entries, None)
+                raise
+            self._open[id] = like
+            await self._record(entries, id)
+        return await self._results(id, like)
 
-    async def _find(self, unconfirmed: str, like: Request) -> str | None:
-        """A batch of that size and time. If it is another's, its results match nothing and are asked for again."""
+    async def _collect(self, known: str, entries: list[_Entry]) -> dict[str, JSON]:
+        """From an earlier batch. Only its results can show whether an unconfirmed one is ours."""
+        like, results = entries[0].request, dict[str, JSON]()
+        for id in await self._candidates(known, like) if known.startswith(_UNCONFIRMED) else [known]:
+            found = await self._results(id, like)
+            results |= {entry.custom_id: found[entry.custom_id] for entry in entries if entry.custom_id in found}
+            if len(results) == len(entries):
+                break
+        await self._record([entry for entry in entries if entry.custom_id not in results], None)
+        return results
+
+    async def _candidates(self, unconfirmed: str, like: Request) -> list[str]:
+        """The batches of that size from about that time, nearest first."""
         since, count = map(int, unconfirmed.removeprefix(_UNCONFIRMED).split())
-        known = set(self.ledger.values())
-        gaps = {
-            batch["id"]: datetime.fromisoformat(batch["created_at"]).timestamp() - since
-            for batch in decode(await self._read(_at(like, "?limit=1000")))["data"]
-            if batch["id"] not in known and sum(batch["request_counts"].values()) == count
-        }
-        return min((id for id, gap in gaps.items() if -60 < gap < 660), key=lambda id: abs(gaps[id]), default=None)
+        gaps, after = {}, ""
+        while True:
+            page = decode(await self._read(_at(like, f"?limit=1000{after}")))
+            gap = -math.inf
+            for batch in page["data"]:  # Newest first.
+                gap = datetime.fromisoformat(batch["created_at"]).timestamp() - since
+                if abs(gap) < _SKEW_SECONDS and sum(batch["request_counts"].values()) == count:
+                    gaps[batch["id"]] = abs(gap)
+            if gap <= -_SKEW_SECONDS or not page.get("has_more"):
+                return sorted(gaps, key=gaps.__getitem__)
+            after = f"&after_id={quote(page['last_id'], '')}"
 
     async def _results(self, id: str, like: Request) -> dict[str, JSON]:
-        path, delay = f"/{quote(id, '')}", FIRST_POLL
+        path, began, lines = f"/{quote(id, '')}", time.monotonic(), []
         try:
             while decode(await self._read(_at(like, path)))["processing_status"] != "ended":
-                await asyncio.sleep(delay := min(delay * 1.3, LONGEST_POLL))
+                await asyncio.sleep(min(FIRST_DELAY + (time.monotonic() - began) / 4, LONGEST_DELAY))
             lines = (await self._read(_at(like, f"{path}/results"))).split(b"\n")
         except APIError as error:
-            if error.status == 404:  # Deleted, or older than results are kept.
-                return {}
-            raise
-        return {row["custom_id"]: row["result"] for row in map(decode, filter(bytes.strip, lines))}
+            if error.status != 404:  # Deleted, or older than results are kept.
+                raise
+        self._open.pop(id, None)
+        return {row["custom_id"]: dict(row["result"]) for row in map(decode, filter(bytes.strip, lines))}
 
     async def _read(self, request: Request) -> bytes:
         """Tried long and hard: giving up would leave paid replies uncollected."""
         for attempt in range(_READ_ATTEMPTS):
             try:
-                return await self._transport.fetch(request, 300)
+                return await self._transport.fetch(request, _IDLE_SECONDS)
             except APIError as error:
-                if not error.retryable:
+                # A wrong address leaves an unconfirmed batch, and should fail as soon as any other request.
+                if not error.retryable or (attempt >= 2 and request.path.startswith(f"{_PATH}?")):
                     raise
-                await asyncio.sleep(min(error.retry_after or FIRST_POLL * 2**attempt, LONGEST_POLL))
-        return await self._transport.fetch(request, 300)
+                await asyncio.sleep(min(error.retry_after or _delay(attempt), LONGEST_DELAY))
+        return await self._transport.fetch(request, _IDLE_SECONDS)
 
-    async def _record(self, changes: dict[str, Any]) -> None:
-        for tag, id in changes.items():
+    async def _record(self, entries: list[_Entry], id: str | None) -> None:
+        for entry in entries:
             if id:
-                self.ledger[tag] = id
+                self.ledger[entry.request.tag] = id
             else:
-                self.ledger.pop(tag, None)
+                self.ledger.pop(entry.request.tag, None)
         if self._save:
-            async with self._saving:
-                await self._save(encode(self.ledger))
+            await self._save(encode(self.ledger))
+
+
+def _delay(failures: int) -> float:
+    return min(FIRST_DELAY * (1 << min(failures, 20)), LONGEST_DELAY)
 
 
 def _at(like: Request, path: str, body: bytes = b"") -> Request:
     return like._replace(path=_PATH + path, body=body)
 
 
+def _body(entries: list[_Entry]) -> bytes:
+    items = (
+        b'{"custom_id":"%b","params":%b}' % (custom_id.encode(), request.body.replace(b',"stream":true', b"", 1))
+        for custom_id, request, _ in entries
+    )
+    return b'{"requests":[%b]}' % b",".join(items)
+
+
 def _within_limits(entries: list[_Entry]) -> Iterator[list[_Entry]]:
     part: list[_Entry] = []
-    size = 0
+    total = 0
     for entry in entries:
-        if part and (len(part) == MAX_REQUESTS or size + len(entry[0].body) + 100 > MAX_BYTES):
+        size = len(entry.request.body) + 100
+        if part and (len(part) == MAX_REQUESTS or total + size > MAX_BYTES):
             yield part
-            part, size = [], 0
+            part, total = [], 0
         part.append(entry)
-        size += len(entry[0].body) + 100
+        total += size
     yield part
 
 
-def _outcome(result: JSON) -> JSON | Exception:
+def _failure(result: JSON) -> APIError:
     match result.get("type"):
-        case "succeeded":
-            return dict(result["message"])
         case "errored":
-            return from_event(result["error"])
+            error = from_event(result.get("error"))
         case "canceled":
-            return APIError("The batch was canceled. Run the job again to go on.", type="batch_canceled")
-    return broken("The batch expired, or ended without this request", "batch_expired")
-
-
-def _copy(error: ToolturnError) -> Exception:
-    """Each run attaches itself to its error."""
-    copied = type(error)(*error.args)
-    vars(copied).update(vars(error))
-    return copied
+            error = APIError("The batch was canceled. Run the job again to go on.", type="batch_canceled")
+        case _:
+            error = broken("The batch expired, or ended without this request", "batch_expired")
+    error.retry_after = 0  # The next round is wait enough.
+    return error

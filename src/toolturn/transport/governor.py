@@ -1,32 +1,55 @@
 """Paces the requests of all runs that share credentials, so that they meet the rate limits instead of retrying at them.
 
-It mirrors the API's buckets from the `anthropic-ratelimit-*` headers. A server that sends none is not paced at all.
+It mirrors the API's buckets from the `anthropic-ratelimit-*` headers. Where those say nothing, before the first reply
+and after a 429, it bounds the requests that are unanswered. A server that replies without them is not paced at all.
 """
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 
 from ..wire.json import JSON
 
 FIRST_REQUESTS = 16
-_KINDS = ("requests", "input-tokens", "output-tokens", "tokens")
 _POLL_SECONDS = 0.01
+_PATIENCE_SECONDS = 1
+"""Of silence from the server, after which the bound on unanswered requests doubles with each poll."""
+_WIDEST = 1024
+
+
+class _Cost(NamedTuple):
+    requests: float = 0
+    input: float = 0
+    output: float = 0
+
+    def plus(self, other: "_Cost", sign: int = 1) -> "_Cost":
+        return _Cost(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
+
+    def of(self, kind: str) -> float:
+        return self.input + self.output if kind == "tokens" else self[_KINDS.index(kind)]
+
+
+_KINDS = ("requests", "input-tokens", "output-tokens", "tokens")
+_NOTHING = _Cost()
 
 
 @dataclass(slots=True)
 class Ticket:
     size: int
-    costs: tuple[float, ...] = ()
-    number: int = 0
-    spent: tuple[float, ...] = ()
-    """By all requests that had been answered when this one was sent."""
-    answered: bool = False
+    at: float = 0
+    """When it was let go. The rest is as it stood then, this request included."""
+    sent: _Cost = _NOTHING
+    unsettled: _Cost = _NOTHING
+    owes: _Cost = _NOTHING
+    """Its own part of what is unsettled."""
 
 
 @dataclass(slots=True)
@@ -36,42 +59,55 @@ class _Bucket:
     level: float
     at: float
 
-    def wait(self, cost: float, now: float) -> float:
+    def fill(self, now: float) -> float:
         self.level, self.at = min(self.limit, self.level + (now - self.at) * self.rate), now
-        margin = min(self.limit / 20, self.rate)  # Costs are estimates, and the API rounds what remains.
-        return (min(cost + margin, self.limit) - self.level) / self.rate
+        return self.level
+
+    def wait(self, cost: float, now: float) -> float:
+        margin = self.limit // 20  # Costs are estimates, and the API rounds what remains.
+        return (min(cost + margin, self.limit) - self.fill(now)) / self.rate
 
 
 class Governor:
     """For one model. Safe from any thread and event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, probe: bool) -> None:
+        """`probe`: the server may have limits to tell, so a crowd waits for the first reply."""
         self._lock = threading.Lock()
-        self._lines: dict[asyncio.AbstractEventLoop, tuple[asyncio.Lock, set[int]]] = {}
-        self._buckets: dict[int, _Bucket] = {}
-        self._sent = self._answered = (0.0,) * len(_KINDS)
-        self._count = self._newest = self._unanswered = 0
-        self._probing: float | None = 0
-        """Since when the limits are unknown, or 0 if nothing was sent since. None once a reply has told them."""
-        self._paused_until = 0.0
-        self._input_per_byte, self._output = 2 / 7, 200.0
+        self._lines: dict[asyncio.AbstractEventLoop, deque[tuple[Ticket, asyncio.Future[None]]]] = {}
+        self._buckets: dict[str, _Bucket] = {}
+        self._sent = self._unsettled = _NOTHING
+        """Unsettled is what the server may not have counted: a request until its headers, its output until its end."""
+        self._newest = self._paused_until = self._silence = 0.0
+        self._window = FIRST_REQUESTS if probe else math.inf
+        self._refused = False
+        self._replies, self._bytes, self._input, self._output = 0, 7.0, 2.0, 200.0
 
-    async def admit(self, size: int) -> Ticket:
-        ticket = Ticket(size)
-        if not self._lines and not self._try(ticket):
-            return ticket
+    async def admit(self, ticket: Ticket) -> None:
+        """First come, first served. Call `finished` however this ends."""
         loop = asyncio.get_running_loop()
-        turn, waiting = self._lines.setdefault(loop, (asyncio.Lock(), set()))
-        waiting.add(id(ticket))
-        try:
-            async with turn:  # First come, first served, and only the first in line watches the clock.
-                while seconds := self._try(ticket):
-                    await asyncio.sleep(min(seconds, 0.1))
-        finally:
-            waiting.discard(id(ticket))
-            if not waiting:
-                del self._lines[loop]
-        return ticket
+        if loop not in self._lines:
+            if not self._try(ticket):
+                return
+            for other in list(self._lines):
+                if other.is_closed():
+                    self._lines.pop(other, None)
+            self._lines[loop] = deque()
+            loop.call_soon(self._advance, loop)
+        self._lines[loop].append((ticket, turn := loop.create_future()))
+        await turn
+
+    def _advance(self, loop: asyncio.AbstractEventLoop) -> None:
+        line = self._lines[loop]
+        while line:
+            ticket, turn = line[0]
+            if not turn.done():
+                if seconds := self._try(ticket):
+                    loop.call_later(min(seconds, 0.05), self._advance, loop)  # A reply may shorten the wait.
+                    return
+                turn.set_result(None)
+            line.popleft()
+        del self._lines[loop]
 
     def _try(self, ticket: Ticket) -> float:
         """Let the request go and return 0, or return how long to wait."""
@@ -79,76 +115,87 @@ class Governor:
             now = time.monotonic()
             if now < self._paused_until:
                 return self._paused_until - now
-            if self._probing is not None:
-                self._probing = self._probing or now
-                # A few go ahead to learn the limits. If they are slow to be answered, the rest are not kept for long.
-                if self._unanswered >= FIRST_REQUESTS * 2 ** min(30, max(0, now - self._probing - 1) * 4):
-                    return _POLL_SECONDS
-            reading = ticket.size * self._input_per_byte
-            costs = 1, reading, self._output, reading + self._output
+            if self._unsettled.requests >= self._window:
+                self._silence += _POLL_SECONDS  # Not by the clock: while our own loop is busy, no reply is heard.
+                if self._silence > _PATIENCE_SECONDS:
+                    self._window *= 2
+                return _POLL_SECONDS
+            cost = _Cost(1, ticket.size * self._input / self._bytes, self._output)
             if self._buckets:
-                if (wait := max(bucket.wait(costs[kind], now) for kind, bucket in self._buckets.items())) > 1e-6:
+                if (wait := max(bucket.wait(cost.of(kind), now) for kind, bucket in self._buckets.items())) > 1e-6:
                     return wait
                 for kind, bucket in self._buckets.items():
-                    bucket.level -= costs[kind]
-            self._count += 1
-            self._unanswered += 1
-            self._sent = _sum(self._sent, costs)
-            ticket.costs, ticket.number, ticket.spent = costs, self._count, self._answered
+                    bucket.level -= min(cost.of(kind), bucket.limit)
+            ticket.at, ticket.owes = now, cost
+            ticket.sent = self._sent = self._sent.plus(cost)
+            ticket.unsettled = self._unsettled = self._unsettled.plus(cost)
             return 0
 
-    def answered(self, ticket: Ticket, headers: Mapping[str, str] | None) -> None:
-        """`headers` is None if the request got no response."""
-        if ticket.answered:
-            return
+    def answered(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
         with self._lock:
-            ticket.answered = True
-            self._unanswered -= 1
-            self._answered = _sum(self._answered, ticket.costs)
-            if headers is None:
-                return
-            if time.monotonic() >= self._paused_until:
-                self._probing = None
-            if ticket.number > self._newest:
-                self._newest = ticket.number
-                for kind, name in enumerate(_KINDS):
-                    if f"anthropic-ratelimit-{name}-limit" in headers:
+            self._settle(ticket, _Cost(output=ticket.owes.output))
+            self._silence = 0
+            if ticket.sent.requests > self._newest:
+                for kind in _KINDS:
+                    if f"anthropic-ratelimit-{kind}-limit" in headers:
                         with contextlib.suppress(KeyError, ValueError):
                             self._mirror(kind, ticket, headers)
 
-    def billed(self, ticket: Ticket, usage: JSON) -> None:
-        """Learn what requests cost. Cache reads do not count against the limits."""
-        if self._buckets and usage:
-            read = usage.get("input_tokens", 0) + usage.get("cache_creation_input_tokens", 0)
-            self._input_per_byte += (read / ticket.size - self._input_per_byte) / 8
-            self._output += (usage.get("output_tokens", 0) - self._output) / 8
-
-    def pause(self, seconds: float) -> None:
-        """After a 429. When the pause ends, a few requests go first."""
+    def accepted(self, ticket: Ticket) -> None:
+        """Its reply has begun. Only that shows what the server allows: a gateway's error has no such headers."""
         with self._lock:
-            self._paused_until, self._probing = max(self._paused_until, time.monotonic() + seconds), 0
+            if ticket.sent.requests > self._newest:
+                self._buckets.clear()
+            if not self._refused or self._window > _WIDEST:
+                self._window = math.inf
+            elif ticket.at >= self._paused_until:
+                self._window += 1 if self._buckets else 1 / 8
 
-    def _mirror(self, kind: int, ticket: Ticket, headers: Mapping[str, str]) -> None:
-        prefix = f"anthropic-ratelimit-{_KINDS[kind]}-"
+    def refused(self, seconds: float) -> None:
+        """A 429. Nothing is sent for this long; then two requests are, and more at once as they are accepted."""
+        with self._lock:
+            self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+            self._refused, self._window = True, 2
+
+    def finished(self, ticket: Ticket, usage: JSON | None) -> None:
+        """Learns what requests cost. Cache reads do not count against the limits."""
+        with self._lock:
+            self._settle(ticket, _NOTHING)
+            if usage and self._buckets:
+                self._replies += 1
+                weight = 1 / min(self._replies, 8)
+                read = usage.get("input_tokens", 0) + usage.get("cache_creation_input_tokens", 0)
+                self._bytes += (ticket.size - self._bytes) * weight
+                self._input += (read - self._input) * weight
+                self._output += (usage.get("output_tokens", 0) - self._output) * weight
+
+    def _settle(self, ticket: Ticket, rest: _Cost) -> None:
+        self._unsettled, ticket.owes = self._unsettled.plus(ticket.owes, -1).plus(rest), rest
+
+    def _mirror(self, kind: str, ticket: Ticket, headers: Mapping[str, str]) -> None:
+        prefix, now = f"anthropic-ratelimit-{kind}-", time.monotonic()
         limit, remaining = float(headers[prefix + "limit"]), float(headers[prefix + "remaining"])
-        if not (0 < limit < 1e18 and abs(remaining) < 1e18):
+        if not (1 <= limit < 1e18 and abs(remaining) < 1e18):
             return
-        known = self._buckets.get(kind)
-        rate = known.rate if known and known.limit == limit else limit / 60
-        with contextlib.suppress(KeyError, ValueError):
-            rate = max(rate, (limit - remaining) / _seconds_until(headers[prefix + "reset"], headers.get("date")))
-        # The server may not yet have counted any request that was unanswered when this one left, or left later.
-        unseen = self._sent[kind] - ticket.spent[kind] - ticket.costs[kind]
-        self._buckets[kind] = _Bucket(limit, rate, remaining - unseen, time.monotonic())
-
-
-def _sum(first: tuple[float, ...], second: tuple[float, ...]) -> tuple[float, ...]:
-    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]
+        self._newest, remaining = ticket.sent.requests, max(0, remaining)
+        bucket = self._buckets.get(kind)
+        if bucket is None or bucket.limit != limit:
+            bucket = self._buckets[kind] = _Bucket(limit, limit / 60, -math.inf, now)
+        if remaining <= limit / 2:
+            with contextlib.suppress(KeyError, ValueError):
+                rate = (limit - remaining) / _seconds_until(headers[prefix + "reset"], headers.get("date"))
+                if rate > limit / 30:  # Limits are by the minute, unless the reset is too soon for rounding to explain.
+                    bucket.rate = max(bucket.rate, rate)
+        # The headers were written at some time since the request left, so they give bounds. Within those, our own
+        # count stands.
+        later, refill = self._sent.plus(ticket.sent, -1).of(kind), (now - ticket.at) * bucket.rate
+        unwritten = _Cost(output=min(ticket.unsettled.output, self._unsettled.output)).of(kind)
+        least = remaining - later - ticket.unsettled.of(kind) + (kind == "requests")
+        most = remaining + max(0, refill - later) - unwritten
+        bucket.level = max(least, min(bucket.fill(now), most), -limit)
 
 
 def _seconds_until(reset: str, date: str | None) -> float:
-    """At most this long. The server's clock is used if ours disagrees with it."""
-    now = time.time()
-    if date and abs((theirs := parsedate_to_datetime(date).timestamp()) - now) > 2:
-        now = theirs
-    return max(0, datetime.fromisoformat(reset).timestamp() - now) + (0.1 if "." in reset else 1)
+    """At most this long, by the server's clock if it tells the time."""
+    now = parsedate_to_datetime(date).timestamp() if date else time.time()
+    return max(0, datetime.fromisoformat(reset).timestamp() - now) + (0.05 if "." in reset else 1)
