@@ -165,6 +165,13 @@ async def test_a_wait_past_the_time_limit_is_not_begun(make_agent, waits):
 
 
 @both
+async def test_another_runs_rate_limit_does_not_hold_a_run_past_its_time_limit(make_agent):
+    with FakeAPI([error(429, headers={"retry-after": 3})]) as api:
+        agent = make_agent(api, limits=Limits(seconds=0.2))
+        assert [(await agent.run("Go")).reason for _ in range(2)] == ["seconds"] * 2
+
+
+@both
 async def test_a_refused_connection_is_retried_and_can_be_resumed(make_agent, waits):
     with FakeAPI([]) as gone:
         agent = make_agent(gone)
@@ -181,20 +188,19 @@ async def test_a_refused_connection_is_retried_and_can_be_resumed(make_agent, wa
 @streams
 @pytest.mark.parametrize("how", ["error", "drop", "eof", "stall", "malformed", "html"])
 async def test_a_broken_reply_is_discarded_retracted_billed_and_asked_again(make_agent, how):
-    paid, looks, looking = [], [], threading.Event()
+    paid, cancelled = [], threading.Event()
 
     @tool(read_only=True)
     async def look() -> str:
         try:
-            looking.set()
             await asyncio.sleep(3)
         except asyncio.CancelledError:
-            looks.append("cancelled")
+            cancelled.set()
             raise
         return "seen"
 
     def again(body):
-        assert looking.wait(5)
+        assert cancelled.wait(2)
         return reply("Right.", usage={"input_tokens": 7})
 
     blocks = ["Wrong.", call("look"), call("pay", cents=1), pause(0.02), "More"]
@@ -203,7 +209,7 @@ async def test_a_broken_reply_is_discarded_retracted_billed_and_asked_again(make
         run, events = await watch(make_agent(api, tools=[look, pay], limits=limits), deps=paid)
     assert run.output == shown(events) == "Right."
     assert api.requests[0] == api.requests[1]
-    assert (paid, looks, run.calls, len(run.messages)) == ([], ["cancelled"], [], 2)
+    assert (paid, run.calls, len(run.messages)) == ([], [], 2)
     assert (run.usage.input_tokens, run.usage.requests) == (107, 2)
     told = [event for event in events if event.type in ("retract", "notice", "result")]
     assert [event.type for event in told] == ["retract", "notice"]
