@@ -216,6 +216,16 @@ async def test_a_cancelled_run_ends_its_calls_and_is_a_history(make_agent, step,
     assert api.refused == [] and "effect is unknown" in str(api.requests[-1])
 
 
+async def test_a_result_sent_during_a_server_call_becomes_text_after_it(make_agent):
+    build, web = Build(), {"type": "web_search_20250305", "name": "web_search"}
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    with FakeAPI([call("build"), build.then([search, call("note")]), [found, "Built."], "Yes."]) as api:
+        run = await make_agent(api, tools=[build.tool, note, web]).run("Go")
+        run = await make_agent(api, tools=[web]).run("Sure?", history=run)
+    assert (run.output, api.refused) == ("Yes.", []) and "'built'" in str(run.messages[-3])
+
+
 VICTIM = """
 import os, sys, threading, toolturn
 url, path, idempotent = sys.argv[1:]

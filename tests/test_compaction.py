@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from toolturn import APIError, Context, Journal, Limits, check_history, tool
-from toolturn.testing import FakeAPI, call, reply, thinking
+from toolturn.testing import FakeAPI, call, error, reply, thinking
 
 NEW, OLD = "claude-sonnet-5-6", "claude-sonnet-4-5"  # With the API's compaction, and without.
 BETA = "compact-2026-09-04"
@@ -144,6 +145,37 @@ async def test_a_background_call_outlives_the_summary_of_its_start(make_agent):
         run = await make_agent(api, tools=[read, build]).run("Go.")
     assert (run.output, unexpected(api)) == ("Built.", [])
     assert any("(completed)" in str(b["messages"]) and "'built'" in str(b["messages"]) for b in api.requests)
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_any_mix_of_features_stays_sendable_through_summaries(make_agent, quick_retries, seed):
+    dice, turns = random.Random(seed), itertools.count()
+
+    async def build(ctx: Context):
+        ctx.progress("Half.")
+        await asyncio.sleep(dice.random() / 50)
+        return "y" * dice.choice([5, 900, 900, 20_000])
+
+    async def change(ctx: Context):
+        ctx.add_tools(tool(build, name="extra", background=True))
+
+    def turn(body):
+        blocks = [b for m in body["messages"] if isinstance(m["content"], list) for b in m["content"]]
+        unresolved = {b["id"] for b in blocks if b["type"] == "server_tool_use"} - {
+            b.get("tool_use_id") for b in blocks
+        }
+        found = [{"type": "web_search_tool_result", "tool_use_id": id, "content": []} for id in unresolved]
+        if (number := next(turns)) > 25:
+            return [*found, "Done."]
+        search = [{"type": "server_tool_use", "id": f"s{number}", "name": "web_search", "input": {}}] * (number % 2)
+        extra = "extra" if "tool_addition" in str(blocks) else "build"
+        calls = dice.choices([call("read", page=0), *map(call, ("build", extra, "change", "wait"))], k=2)
+        return error(529) if number % 7 == 3 else [*found, thinking("Hm."), *search, *calls]
+
+    tools = [read, tool(build, background=True), change, {"type": "web_search_20250305", "name": "web_search"}]
+    with FakeAPI(model(itertools.repeat(turn)), context_window=2500) as api:
+        run = await make_agent(api, tools=tools, limits=LONG).run("Go.")
+    assert (run.output, unexpected(api)) == ("Done.", [])
 
 
 @pytest.mark.parametrize("at", range(4, 8))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..tools.context import Context
@@ -57,13 +57,25 @@ def _news(driver: "Driver") -> str | None:
     return "A call is waiting for a person's decision." if pending(state) else "No call is running."
 
 
+def with_server_calls(messages: list[JSON]) -> Iterator[tuple[JSON, bool]]:
+    """Each message, and whether a server call is unresolved where it starts."""
+    unresolved: set[str] = set()
+    for message in messages:
+        yield message, bool(unresolved)
+        for block in as_blocks(message["content"]):
+            if block["type"].endswith("_tool_use"):
+                unresolved.add(block["id"])
+            unresolved.discard(block.get("tool_use_id", ""))
+
+
 def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> list[JSON]:
     """Unless its tool is in `kept`, a background call ends at its first result, and the later ones become text."""
     names: dict[str, str] = {}
     ended: set[str] = set()
+    late: list[JSON] = []
     mended = []
-    for message in messages:
-        blocks, late = [], []
+    for message, in_server_call in with_server_calls(messages):
+        blocks = []
         for block in as_blocks(message["content"]):
             if block["type"] == "tool_use":
                 names[block["id"]] = block["name"]
@@ -79,5 +91,7 @@ def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> lis
                 ended.add(block["tool_use_id"])
                 block = {key: value for key, value in block.items() if key != "status"}
             blocks.append(block)
-        mended.append(message if blocks == as_blocks(message["content"]) else message | {"content": blocks + late})
-    return mended
+        if message["role"] == "user" and not in_server_call:  # Else the API takes no text.
+            blocks, late = blocks + late, []
+        mended.append(message if blocks == as_blocks(message["content"]) else message | {"content": blocks})
+    return [*mended, {"role": "user", "content": late}] if late else mended

@@ -11,6 +11,7 @@ from ..wire.json import JSON, encode
 from ..wire.repair import strip_thinking
 from ..wire.request import as_blocks
 from ..wire.usage import estimate
+from .background import with_server_calls
 from .state import State, quoted, without_tool_changes
 
 INSTRUCTION = (
@@ -19,6 +20,8 @@ INSTRUCTION = (
     "(above all, each action with effects, so that none is repeated), the facts and ids that are still needed, and "
     "what is left to do, with the id of each background call that is still running."
 )
+_SHORTEST = 500
+_QUOTED = "Output of background call "
 
 
 def cut(messages: list[JSON], sizes: list[float], room: float) -> int | None:
@@ -34,22 +37,16 @@ def cut(messages: list[JSON], sizes: list[float], room: float) -> int | None:
 
 
 def _boundaries(messages: list[JSON]) -> Iterator[int]:
-    open_server_calls: set[str] = set()
-    for index, message in enumerate(messages):
-        blocks = as_blocks(message["content"])
+    for index, (message, in_server_call) in enumerate(with_server_calls(messages)):
         before = messages[index - 1]["role"] if index else message["role"]
-        answers = any(block["type"] == "tool_result" for block in blocks)
-        if message["role"] not in (before, "system") and not answers and not open_server_calls:
+        answers = any(block["type"] == "tool_result" for block in as_blocks(message["content"]))
+        if message["role"] not in (before, "system") and not answers and not in_server_call:
             yield index
-        for block in blocks:
-            if block["type"].endswith("_tool_use"):
-                open_server_calls.add(block["id"])
-            open_server_calls.discard(block.get("tool_use_id", ""))
 
 
 def summarised(state: State, count: int, summary: str | JSON, room: float) -> list[JSON]:
     """The new history. `summary` is the API's compaction block, or text."""
-    kept = _without_late_results(without_tool_changes(state.messages[count:]))
+    kept = without_tool_changes(state.messages[count:])
     if isinstance(summary, dict):
         # Thinking outlives the API's summary only if no message is left out between the two.
         whole = kept == state.messages[count:] and state.messages[count - 1]["role"] != "system"
@@ -58,39 +55,53 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
     prompt = state.start.prompt
     if estimate(encode(prompt)) < room / 10 and not any(message["content"] == prompt for message in kept):
         opening += [{"type": "text", "text": "The request that you are working on:"}, *as_blocks(prompt)]
-    return strip_thinking([{"role": "user", "content": opening}, *kept])
+    moved, kept = _without_late_results(strip_thinking(kept))
+    roles = [message["role"] for message in kept]
+    if state.changes_sent and "assistant" in roles and "system" not in roles[: roles.index("assistant")]:
+        # A running result needs its tool's definition, and the next chance to announce that may be far off.
+        kept.insert(roles.index("assistant"), {"role": "system", "content": state.changes[: state.changes_sent]})
+    return [{"role": "user", "content": opening + moved}, *kept]
 
 
-def _without_late_results(messages: list[JSON]) -> list[JSON]:
-    """A result whose call has been summarised away is legal only as text."""
+def _without_late_results(messages: list[JSON]) -> tuple[list[JSON], list[JSON]]:
+    """A result whose call is summarised away is legal only as text. Gives the text that has no place, and the rest."""
     calls = {b["id"] for m in messages for b in as_blocks(m["content"]) if b["type"] == "tool_use"}
-    mended = []
-    for message in messages:
+    moved, mended = [], []
+    for message, in_server_call in with_server_calls(messages):
         blocks = as_blocks(message["content"])
         late = [b for b in blocks if b["type"] == "tool_result" and b["tool_use_id"] not in calls]
-        rest = [block for block in blocks if block not in late]
-        mended.append(message | {"content": rest + [b for result in late for b in quoted(result)]} if late else message)
-    return mended
+        rest, text = [block for block in blocks if block not in late], [b for result in late for b in quoted(result)]
+        moved += text if in_server_call else []
+        mended.append(message | {"content": rest if in_server_call else rest + text} if late else message)
+    return moved, mended
 
 
 def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSON] | None:
     """The last resort, when one exchange alone is too long: its results are cut until the history fits."""
-    results = [b for m in messages for b in as_blocks(m["content"]) if b["type"] == "tool_result" and b.get("content")]
-    lengths = sorted((len(encode(result["content"])) for result in results), reverse=True)
+    lengths = {id(block): len(encode(block)) for message in messages for block in _results(message)}
     excess = (sum(sizes) - room) * sum(len(encode(message)) for message in messages) / max(1, sum(sizes))
-    size = lengths[0] if lengths else 0
-    while size > 500 and sum(max(0, length - size) for length in lengths) < excess:
+    size = longest = max(lengths.values(), default=0)
+    while size > _SHORTEST and sum(max(0, length - size) for length in lengths.values()) < excess:
         size = size * 3 // 4
-    if size <= 500 or size == lengths[0]:
+    if longest <= 2 * _SHORTEST or size == longest:
         return None
 
     def short(block: JSON) -> JSON:
-        if block["type"] != "tool_result" or len(encode(block.get("content"))) <= size:
+        if lengths.get(id(block), 0) <= size:
             return block
-        text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in as_blocks(block["content"]))
-        fitting = size * len(text) // len(encode(text))
-        content, _ = to_content(text, chars=fitting, media=Media(), call_id=block["tool_use_id"], readable=False)
-        return block | {"content": content}
+        parts = as_blocks(block["content"]) if block["type"] == "tool_result" else [block]
+        text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in parts)
+        chars = size * len(text) // len(encode(text)) if len(encode(text)) > size else size
+        content, _ = to_content(text, chars=chars, media=Media(), call_id="", readable=False)
+        return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content or "[cut]")[0]
 
-    cut_down = [message | {"content": list(map(short, as_blocks(message["content"])))} for message in messages]
-    return strip_thinking(without_tool_changes(cut_down))
+    return strip_thinking([m | {"content": list(map(short, as_blocks(m["content"])))} for m in messages])
+
+
+def _results(message: JSON) -> Iterator[JSON]:
+    """The blocks that hold a tool's output: its result, or a late one in plain blocks."""
+    quoting = False
+    for block in as_blocks(message["content"]) if message["role"] == "user" else ():
+        if quoting or (block["type"] == "tool_result" and block.get("content")):
+            yield block
+        quoting = quoting or block.get("text", "").startswith(_QUOTED)

@@ -2,15 +2,26 @@
 
 import contextlib
 import itertools
+import threading
 
 from ..wire.json import JSON, decode
 from ..wire.models import traits
 from ..wire.rules import check_request
 from .compaction import Prefix, check_compaction
 from .platforms import Request
-from .prompt import conversation
+from .prompt import blocks, conversation
 from .script import Call, Error, Pause, Reply, error
 from .usage import Cache, positions, tokens
+
+
+class _Paused(threading.local):
+    """The last text of each paused reply: sending one back is no prefill. Each fake has a thread, and so its own."""
+
+    def __init__(self) -> None:
+        self.texts: set[str] = set()
+
+
+_paused = _Paused()
 
 
 class Refused(Exception):
@@ -31,6 +42,12 @@ class Prompt:
         if compacts:  # Nothing is sampled, so the messages may end with the model's turn, as when one is resumed.
             checked = checked | {"resumption": True}
         problems = check_request(checked, version=request.version, betas=request.betas)
+        if (
+            len(problems) == 1
+            and "prefill" in problems[0].message
+            and _last_text(body["messages"][-1]) in _paused.texts
+        ):
+            problems = []
         for problem in problems or check_compaction(body if compacts else body | {"compaction": None}, request.betas):
             raise Refused(error(400, message=str(problem), code=problem.code))
         self.prefix = Prefix(body, request.betas)
@@ -55,6 +72,8 @@ class Model:
         taken = {str(block.get("id")) for _, _, block in conversation(prompt.body)}
         content = [self._block(block, taken) for block in reply.blocks if not isinstance(block, Pause)]
         prompt.prefix.sign(content)
+        if reply.fields.get("stop_reason") == "pause_turn":
+            _paused.texts.add(_last_text({"content": content}))
         billed = self._cache.bill(prompt.body["model"], prompt.positions)
         written = {"output_tokens": max(1, sum(map(tokens, content)))}
         return {
@@ -83,6 +102,11 @@ class Model:
 def _with_max_tokens(body: JSON) -> JSON:
     """A count needs no `max_tokens`; it is held to every other rule."""
     return body | {"max_tokens": traits(str(body.get("model"))).max_tokens or 1}
+
+
+def _last_text(message: JSON) -> str:
+    texts = (block["text"].strip() for block in reversed(blocks(message["content"])) if block["type"] == "text")
+    return next(filter(None, texts), "")
 
 
 def _input(json_text: str) -> JSON:
