@@ -123,7 +123,7 @@ class Batches:
             try:
                 id: str = decode(await self._transport.fetch(_at(like, "", _body(entries)), _IDLE_SECONDS))["id"]
             except APIError as error:
-                if error.status and error.status < 500 and error.status != 408:  # Refused for certain.
+                if error.status and (error.status < 500 or error.status == 529):  # Refused for certain.
                     await self._record(entries, None)
                 raise
             self._open[id] = like

@@ -115,7 +115,7 @@ class Governor:
             now = time.monotonic()
             if now < self._paused_until:
                 return self._paused_until - now
-            if self._unsettled.requests >= self._window:
+            if self._unsettled.requests + 1 > self._window:
                 self._silence += _POLL_SECONDS  # Not by the clock: while our own loop is busy, no reply is heard.
                 if self._silence > _PATIENCE_SECONDS:
                     self._window *= 2
