@@ -355,7 +355,7 @@ def _resumed(state: State, fact: f.Resumed) -> None:
         elif call.status == "running":
             _change(state, call.id, status="waiting", reason="unknown_outcome")
     # An ending that the run never got to act on still stands: only a run that stopped at it is given another go.
-    if state.ending and state.stopped == state.ending and state.ending.status != "done":
+    if state.ending and state.stopped and state.stopped.status == state.ending.status != "done":
         state.ending = None
         if state.messages[-1]["role"] == "assistant" and not (state.turn or state.queued or state.paused):
             _queue(state, _UNFINISHED)

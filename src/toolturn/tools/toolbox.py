@@ -1,6 +1,6 @@
 """Tools for people who keep their own loop: definitions to send, and a reply's calls turned into the next message."""
 
-import secrets
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -87,7 +87,7 @@ class Toolbox:
             why = f"the reply ended with stop reason {stop_reason}, so its input may be incomplete."
             return {"role": "user", "content": [not_run(call, why).block(call) for call in calls]}
         media = Media(plain(list(messages)) if messages else ())
-        runner = _Runner(self.tools, self._hooks, self._limits, deps, media, secrets.token_hex(16))
+        runner = _Runner(self.tools, self._hooks, self._limits, deps, media, os.urandom(16).hex())
         runner.memory, runner.wholes = self._memory, self._wholes
         try:
             results = await runner.run(calls)
@@ -162,18 +162,24 @@ class _Runner(Runner):
                 self.wholes.pop(old, None)
 
 
+def _fields(thing: Any) -> Any:
+    return thing if type(thing) is dict or isinstance(thing, Mapping) else getattr(thing, "__dict__", {})
+
+
 def _calls_in(response: Any) -> tuple[list[Call], str | None]:
-    fields = response if isinstance(response, Mapping) else getattr(response, "__dict__", {})
+    fields = _fields(response)
     if not isinstance(fields.get("content"), list | tuple | str):
         raise UsageError(f"Pass the API's reply, as an SDK message or a dict, not a {type(response).__name__}.")
     calls: dict[str, Call] = {}
     for item in fields["content"]:
-        block = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})
+        block = _fields(item)
         if block.get("type") == "fallback":  # The calls before it were made by a model that then declined.
             calls.clear()
         elif block.get("type") == "tool_use":
             if not (isinstance(block.get("id"), str) and isinstance(block.get("name"), str)):
                 raise UsageError("A tool_use block has no id or no name; pass the reply as the API gave it.")
-            calls.setdefault(block["id"], Call.of({**block, "caller": plain(block.get("caller"))}, block["id"]))
+            if caller := block.get("caller"):
+                block = {**block, "caller": plain(caller)}
+            calls.setdefault(block["id"], Call.of(block, block["id"]))
     # A message from a history has no stop reason; an SDK message whose stream broke off has None.
     return list(calls.values()), fields.get("stop_reason", "tool_use")

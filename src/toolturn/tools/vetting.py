@@ -35,7 +35,7 @@ class Hold(NamedTuple):
 
 async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Result | Hold:
     callers = tool.definition.get("allowed_callers") or ["direct"]
-    if not any((caller == "direct") == (call.caller == "direct") for caller in callers):
+    if "direct" not in callers if call.caller == "direct" else set(callers) == {"direct"}:
         return not_run(call, f"{tool.name} may be called only by: {', '.join(callers)}.")
     try:
         arguments = tool.validate(call.input)
