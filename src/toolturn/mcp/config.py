@@ -3,14 +3,14 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import Any
 
+from .. import jsonfile
 from ..errors import UsageError
 from ..wire.json import JSON
 from .transports import Endpoint, Process, transport_for
 
-MAX_BYTES = 16 * 1024 * 1024
+MAX_MIB = 16
 
 Entry = tuple[Process | Endpoint, list[str] | None, list[str]]
 """A server, the only tools to take, and the tools to leave."""
@@ -24,7 +24,7 @@ def read_config(path: str | os.PathLike[str]) -> list[Entry]:
     """The servers that are not disabled, sorted by name."""
     where = os.fspath(path)
     try:
-        config = _parse(Path(path))
+        config = jsonfile.read(path, MAX_MIB, parse_int=str, parse_float=str)
         key = next((key for key in ("mcpServers", "servers") if isinstance(config, dict) and key in config), None)
         if key is None or not isinstance(config[key], dict):
             raise UsageError('it lists no servers; write {"mcpServers": {"name": {"command": "...", "args": []}}}.')
@@ -38,35 +38,6 @@ def read_config(path: str | os.PathLike[str]) -> list[Entry]:
         return entries
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
-
-
-def _parse(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError("it is over 16 MiB; check that it is the right file.")
-        return json.loads(data, object_pairs_hook=_unique, parse_int=str, parse_float=str)
-    except OSError as error:
-        raise UsageError(f"it cannot be read ({error.strerror}); check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"line {line} is not UTF-8; save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}). "
-            "JSON has straight double quotes, doubled backslashes, no comments and no trailing commas."
-        ) from None
-    except RecursionError:
-        raise UsageError("it nests too deeply; check that it is the right file.") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> JSON:
-    found: JSON = {}
-    for key, value in pairs:
-        if found.setdefault(key, value) != value:
-            raise UsageError(f"{key!r} is given twice in one object; rename or remove one.")
-    return found
 
 
 def _entry(name: str, server: JSON) -> Entry:

@@ -1,0 +1,166 @@
+"""The output of `map`: a line for each input. It is only appended to, or replaced whole, so a crash loses no result.
+
+The rows are checked and copied to a temporary file first. Memory then holds a few numbers for each, and the input may
+change while the job runs.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import ToolturnError, UsageError
+from ..wire.json import JSON, decode, encode
+from .prompts import Row
+from .terminal import say
+
+SETTLED = ("done", "refused")
+_START = b'{"index":'
+_FIELDS: JSON = {
+    "index": int,
+    "prompt": str | list | dict,
+    "columns": dict,
+    "id": str,
+    "status": str,
+    "cost": float | int | None,
+}
+_BREAKS = re.compile("[\x7f-\x9f\u2028\u2029]")  # Legal in JSON, but some readers end a line there.
+
+
+class Results:
+    def __init__(self, path: Path, rows: Iterable[Row], held: contextlib.ExitStack) -> None:
+        self.path, self._held = Path(os.path.realpath(path)), held
+        self._rows = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._row_at, self._keys = array("q"), array("q")
+        for row in rows:
+            self._row_at.append(self._rows.tell())
+            self._keys.append(hash(encode(row[0])))
+            self._rows.write(encode(row) + b"\n")
+        self.statuses = ["not_started"] * len(self._keys)
+        self.cost = 0.0
+        self.unpriced = False
+        self._line_at, self._costs = array("q", [-1]) * len(self._keys), array("d", [0]) * len(self._keys)
+
+    def row(self, index: int) -> Any:
+        return _read(self._rows, self._row_at[index])
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Take over what an earlier go left. Afterwards, however this one ends, put the lines in order."""
+        if not (self.path.is_file() if self.path.exists() else self.path.parent.is_dir()):
+            raise UsageError(f"{self.path} is no file in a folder that exists; give -o one, such as results.jsonl.")
+        self._lock(self.path)
+        self._set_aside(self._take_over())
+        self._rewrite()
+        try:
+            with self.path.open("ab") as self._out:
+                yield
+        finally:
+            self._rewrite()
+
+    def add(self, index: int, result: JSON) -> None:
+        at = self._out.tell()
+        self._out.write(self._line(index, result))
+        self._out.flush()
+        self._note(index, result, at)
+
+    def _line(self, index: int, result: JSON) -> bytes:
+        row = dict(zip(("index", "prompt", "columns"), (index, *self.row(index)), strict=True))
+        return _BREAKS.sub(lambda m: f"\\u{ord(m[0]):04x}", encode(row | result | row).decode()).encode() + b"\n"
+
+    def _note(self, index: int, result: JSON, at: int) -> None:
+        self.cost += (result["cost"] or 0) - self._costs[index]
+        self.unpriced |= result["cost"] is None
+        self.statuses[index] = sys.intern(result["status"])
+        self._line_at[index], self._costs[index] = at, result["cost"] or 0
+
+    def _take_over(self) -> list[int]:
+        """Give each row its line; an answer follows its prompt if that has moved. Returns the answers left over."""
+        moved: defaultdict[int, list[int]] = defaultdict(list)
+        with self.path.open("rb") as file:
+            for at, result in self._scan(file):
+                index, key = result["index"], hash(encode(result["prompt"]))
+                if 0 <= index < len(self._keys) and self._keys[index] == key and self.statuses[index] not in SETTLED:
+                    self._note(index, result, at)
+                elif result["status"] in SETTLED:
+                    moved[key].append(at)
+            for index in reversed(range(len(self._keys))):
+                if self.statuses[index] not in SETTLED and (places := moved.get(self._keys[index])):
+                    self._note(index, _read(file, places[-1]), places.pop())
+        if moved and max(self._line_at) < 0:
+            raise UsageError(f"{self.path} holds the results of other prompts, and is left as it is; give another -o.")
+        return sorted(at for places in moved.values() for at in places)
+
+    def _scan(self, file: IO[bytes]) -> Iterator[tuple[int, JSON]]:
+        at = 3 if file.read(3) == b"\xef\xbb\xbf" else 0  # An editor may have saved it.
+        file.seek(at)
+        for number, text in enumerate(file, 1):
+            try:
+                result = decode(text)
+            except (ValueError, RecursionError):
+                result = None
+            torn = result is None and not text.endswith(b"\n") and _START.startswith(text[: len(_START)])
+            if isinstance(result, dict) and all(isinstance(result.get(k, ...), kind) for k, kind in _FIELDS.items()):
+                yield at, result
+            elif text.strip() and not torn:
+                raise UsageError(
+                    f"{self.path} is left as it is, since line {number} is no result of `toolturn map`; "
+                    "give another -o, or remove that line."
+                )
+            at += len(text)
+
+    def _set_aside(self, places: list[int]) -> None:
+        if places:
+            aside = self.path.with_suffix(f".old-{os.urandom(4).hex()}.jsonl")
+            with self.path.open("rb") as file, replacing(aside, like=self.path) as old:
+                old.writelines(encode(_read(file, at)) + b"\n" for at in places)
+            say(f"Results whose prompts are no longer in the input ({len(places):,}) were moved to {aside}.")
+
+    def _rewrite(self) -> None:
+        with replacing(self.path) as new, self.path.open("rb") as old:
+            self._lock(new.name)
+            for index, at in enumerate(self._line_at):
+                if at >= 0:
+                    self._line_at[index] = new.tell()
+                    new.write(self._line(index, _read(old, at)))
+
+    def _lock(self, path: str | Path) -> None:
+        if sys.platform == "win32":  # There, a file that another process has open cannot be replaced.
+            return Path(path).touch()
+        import fcntl
+
+        file = self._held.enter_context(open(path, "ab"))  # noqa: SIM115
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                return None
+        raise ToolturnError(f"Another `toolturn map` is writing {self.path}; wait for it, or give another -o.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and on disk, with its permissions or those of `like`."""
+    path = Path(os.path.realpath(path))
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(like or path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(file: IO[bytes], at: int) -> Any:
+    file.seek(at)
+    return decode(file.readline())
