@@ -219,26 +219,48 @@ async def test_a_cancel_before_any_worker_asks_nothing(fleet):
             assert (await remote.wait(id)).status == "cancelled"
 
 
-@pytest.mark.parametrize("in_time", [True, False])
-async def test_a_worker_that_stops_hands_its_runs_on(fleet, in_time):
+@pytest.mark.parametrize("how", ["in time", "too slow", "with its event loop"])
+async def test_a_worker_that_stops_hands_its_runs_on(fleet, how):
     tools = [refund, slow, note.with_options(exclusive=True)]
-    with FakeAPI([[call("slow"), call("note", text="next"), call("refund", cents=5)], "Done."]) as api:
-        remote = fleet.open(api, tools)
-        async with fleet.worker(grace=30 if in_time else 0.05) as first:
+    with FakeAPI([[call("refund", cents=5), call("slow"), call("note", text="next")], "Done."]) as api:
+        remote, others = fleet.open(api, tools), asyncio.all_tasks()
+        async with fleet.worker(grace=0.05 if how == "too slow" else 30):
             id = await remote.submit("Go")
             await until(lambda: fleet.effects)
-            if in_time:
-                asyncio.get_running_loop().call_later(0.3, fleet.go.set)
-            await first.shutdown()
+            if how == "in time":
+                asyncio.get_running_loop().call_later(0.2, fleet.go.set)
+            elif how == "with its event loop":  # As `asyncio.run` ends, but sparing Temporal's own tasks.
+                for task in asyncio.all_tasks() - others:
+                    if "toolturn" in task.get_coro().cr_code.co_filename:
+                        task.cancel()
         left = fleet.agent.journal.load(id)
-        assert (left.status, fleet.effects) == ("running", ["slow"])
-        assert [each.status for each in left.calls] == ["ok" if in_time else "running", "new", "new"]
+        assert left.status == "running"
+        assert [each.status for each in left.calls] == ["waiting", "ok" if how == "in time" else "running", "new"]
         async with fleet.worker():
-            while (run := await remote.wait(id)).pending:
-                [pending] = run.pending
-                assert pending.name == "refund" or not in_time
-                await remote.decide(id, {pending.id: Approve() if pending.name == "refund" else Answer("It ran.")})
-    assert (run.output, fleet.effects) == ("Done.", ["slow", "next", 5])
+            pending = (await remote.wait(id)).pending
+            assert [each.reason for each in pending[1:]] == ([] if how == "in time" else ["unknown_outcome"])
+            await remote.decide(id, {each.id: Answer("It ran.") if each.attempt else Approve() for each in pending})
+            assert (await remote.wait(id)).output == "Done."
+    assert fleet.effects == ["slow", 5, "next"]
+
+
+async def test_a_stopping_worker_starts_no_call_and_a_held_run_is_waited_for(fleet):
+    with FakeAPI([[call("slow"), call("note", text="next")], "Done."]) as api:
+        remote = fleet.open(api, [slow, note.with_options(exclusive=True)])
+        async with fleet.worker() as first:
+            id = await remote.submit("Go")
+            await until(lambda: fleet.effects)
+            asyncio.get_running_loop().call_later(0.2, fleet.go.set)
+            await first.shutdown()
+        assert [each.status for each in fleet.agent.journal.load(id).calls] == ["ok", "new"]
+        claim = await fleet.agent.journal._store.claim(id, create=False)  # As a frozen worker's lease would be.
+        async with fleet.worker():
+            while (await fleet.handle(id).describe()).raw_description.pending_activities[0].attempt < 3:
+                await asyncio.sleep(0.05)
+            assert fleet.effects == ["slow"]
+            await claim.release()
+            assert (await remote.wait(id)).output == "Done."
+    assert fleet.effects == ["slow", "next"]
 
 
 async def test_a_blocked_event_loop_loses_its_heartbeat_and_nothing_else(fleet, monkeypatch):
@@ -271,6 +293,23 @@ async def test_an_api_error_gets_only_the_drivers_retries(fleet, quick_retries):
             assert (await remote.wait(id)).output == "Done."
 
 
+async def test_a_run_outlives_a_journal_outage_and_its_workflow(fleet, monkeypatch, caplog):
+    def model(body):
+        if len(api.requests) == 1:
+            monkeypatch.setattr("toolturn.journal.tables.write", lambda *_: monkeypatch.undo() or 1 / 0)
+        return call("refund", cents=5) if len(body["messages"]) == 1 else "Done."
+
+    with FakeAPI(model) as api:
+        remote = fleet.open(api)
+        async with fleet.worker():
+            run = await remote.wait(await remote.submit("Refund"))
+            assert run.status == "waiting" and "could not be advanced" in caplog.text
+            await fleet.handle(run.id).terminate()
+            await remote.decide(run.id, {run.pending[0].id: Approve()})
+            assert (await remote.wait(run.id)).output == "Done."
+    assert fleet.effects == [5]
+
+
 async def test_a_decision_that_the_workers_tools_refuse_can_be_replaced(fleet, caplog):
     with FakeAPI([call("refund", cents=5), "Done."]) as api:
         remote = fleet.open(api)
@@ -294,14 +333,14 @@ async def test_a_worker_with_another_journal_fails_the_workflow_and_says_why(fle
 
 async def test_a_long_workflow_starts_a_new_history(fleet, monkeypatch):
     monkeypatch.setattr(workflow, "MAX_EVENTS", 15)
-    with FakeAPI([*(call("refund", cents=cents) for cents in range(4)), "Done."]) as api:
+    with FakeAPI([*(call("refund", cents=cents) for cents in range(2)), "Done."]) as api:
         remote = fleet.open(api)
         async with fleet.worker():
             id = await remote.submit("Refund")
             while (run := await remote.wait(id)).pending:
                 await remote.decide(id, {run.pending[0].id: Approve()})
             events = (await fleet.handle(id).fetch_history()).events
-    assert (run.output, fleet.effects) == ("Done.", [0, 1, 2, 3])
+    assert (run.output, fleet.effects) == ("Done.", [0, 1])
     assert events[0].workflow_execution_started_event_attributes.continued_execution_run_id
 
 

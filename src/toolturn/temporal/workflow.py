@@ -16,7 +16,7 @@ FIRST_LOOK_SECONDS, LAST_LOOK_SECONDS = 60.0, 86_400.0
 MAX_EVENTS = 200
 
 # The activity fails only if it could not hold the run. A run that failed is a result, and is not tried again.
-_UNTIL_HELD = RetryPolicy(backoff_coefficient=1.5, maximum_interval=timedelta(seconds=10))
+_UNTIL_HELD = RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=10))
 
 
 # Not sandboxed: this file reads no clock or state of its own, and the sandbox would import toolturn anew for each run.
