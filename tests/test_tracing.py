@@ -244,7 +244,7 @@ async def test_cancelling_ends_every_span(traces, make_agent):
 
 
 async def test_a_call_that_starts_mid_reply_belongs_to_the_run(traces, make_agent):
-    with FakeAPI([[call("look", text="a"), pause(0.1), "Looking."], "Done."]) as api:
+    with FakeAPI([[call("look", text="a"), pause(0.3), "Looking."], "Done."]) as api:
         await make_agent(api, tools=[look]).run("Go")
     [early] = traces.named("execute_tool")
     assert early.start_time < traces.named("chat")[0].end_time

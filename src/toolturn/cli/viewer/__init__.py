@@ -16,7 +16,7 @@ from ...wire.request import as_blocks
 from ..terminal import exact, line, safe
 from .story import Bar, Clock, Story, duration
 
-_OPAQUE = ("type", "signature", "encrypted_content", "encrypted_index", "tool_use_id", "cache_control")
+_OPAQUE = ("signature", "encrypted_content", "encrypted_index", "tool_use_id", "cache_control")
 
 
 def render(run: Run[Any]) -> str:
@@ -35,7 +35,9 @@ def render(run: Run[Any]) -> str:
 
 
 def _dollars(cost: Decimal | None) -> str:
-    return "cost unknown" if cost is None else f"${cost:,.{2 if cost >= 1 else 4}f}"
+    if cost is None:
+        return "cost unknown"
+    return "< $0.0001" if 0 < cost < 0.0001 else f"${cost:,.{2 if cost >= 1 else 4}f}"
 
 
 def _place(bar: Bar, start: float, end: float) -> str:
@@ -63,14 +65,16 @@ def _indented(text: str) -> str:
     return text
 
 
-def _legible(value: Any) -> Any:
+def _legible(value: Any, depth: int = 50) -> Any:
     """A block of the API without the parts that only the API can read."""
+    if not depth:
+        return "…"
     if isinstance(value, list):
-        return list(map(_legible, value))
+        return [_legible(inner, depth - 1) for inner in value]
     if not isinstance(value, dict):
         return value
     hidden = (*_OPAQUE, "data") if value.get("type") in ("base64", "redacted_thinking") else _OPAQUE
-    return {key: _legible(inner) for key, inner in value.items() if key not in hidden and inner is not None}
+    return {key: _legible(inner, depth - 1) for key, inner in value.items() if key not in hidden and inner is not None}
 
 
 def _brief(value: Any) -> str:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -61,6 +62,9 @@ class Step:
 
 @dataclass
 class Turn:
+    """One request. As for `Limits.turns`, only a whole reply uses up its number."""
+
+    number: int
     bar: Bar
     reply: f.Replied | None = None
     steps: list[Step] = field(default_factory=list)
@@ -73,6 +77,12 @@ class Turn:
         self.bar = Bar("void" if void else "model", self.bar.start, now)
 
     @property
+    def title(self) -> str:
+        if self.reply and self.reply.fault in ("compacted", "summary"):
+            return f"Summary before turn {self.number}"
+        return f"Turn {self.number}" + (", failed attempt" if self.reply and self.reply.error else "")
+
+    @cached_property
     def end(self) -> float:
         return max([self.bar.end, *(bar.end for step in self.steps for bar in step.bars)])
 
@@ -82,7 +92,8 @@ class Story:
         self.start, self.tools, self.end = state.start, state.tools, clock(facts[-1].at)
         self.entries: list[Turn | Note] = []
         self.steps = {id: Step(call) for id, call in state.calls.items()}
-        self._clock, self._replied = clock, 0.0
+        self._clock, self._last = clock, Turn(1, Bar("model", 0, 0))
+        self._stopped: f.Stopped | None = None
         self._asking: Turn | None = None
         self._open: dict[str, Bar] = {}
         inner = defaultdict(list)
@@ -104,12 +115,10 @@ class Story:
             self._asking = None
         match fact:
             case f.Asked():
-                add(turn := Turn(Bar("void", now, now)))
-                self._asking = turn
+                self._ask(now)
             case f.Replied():
-                if self._asking is None:  # It follows a summary that was of no use.
-                    add(turn := Turn(Bar("void", self._replied, now)))
-                turn, self._asking, self._replied = self._asking or turn, None, now
+                turn = self._asking or self._ask(self._last.bar.end)  # After a useless summary, no `Asked` comes.
+                self._asking, self._last = None, turn
                 turn.close(fact, now)
                 turn.steps = [self.steps[id] for id in fact.calls if id in self.steps]
                 if fact.note:
@@ -119,20 +128,27 @@ class Story:
                     Note("User", fact.text, "user") if fact.by == "user" else Note("toolturn told the model", fact.text)
                 )
             case f.Compacted():
-                add(Note("The history was compacted", fact.messages[0]["content"]))
+                add(Note("The compacted history's first message", fact.messages[0]["content"]))
             case f.ThinkingDropped():
                 add(Note("The API refused earlier thinking, so it left the history"))
             case f.ToolsChanged():
                 add(Note(f"Tool {'added' if fact.available else 'removed'}: {fact.name}"))
             case f.Stopped():
                 add(Note(fact.status, fact.reason, "stop"))
+                self._stopped = fact
             case f.Resumed():
-                crashed = not any(isinstance(entry, Note) and entry.kind == "stop" for entry in self.entries[-1:])
-                add(Note(f"Resumed after {'a crash and ' * crashed}{duration(fact.at - before.at)}"))
-                self._asking = None
+                gap = duration(fact.at - (self._stopped or before).at)
+                add(Note(f"Resumed {gap} later" if self._stopped else f"The process died. Resumed {gap} later"))
+                self._asking = self._stopped = None
                 for id in [id for id, bar in self._open.items() if bar.kind == "running"]:
                     self._close(id, now, "unknown")
                     self.steps[id].tags["cut off"] = None
+
+    def _ask(self, now: float) -> Turn:
+        last = self._last
+        self._asking = Turn(last.number + bool(last.reply and last.reply.stop_reason), Bar("void", now, now))
+        self.entries.append(self._asking)
+        return self._asking
 
     def _of_call(self, step: Step, fact: Any, now: float) -> None:
         if getattr(fact, "input", None) is not None and not isinstance(fact, f.CallHeld):
@@ -165,7 +181,7 @@ class Story:
             bar.end, bar.kind = max(bar.start, now), kind if bar.kind == "running" else bar.kind
 
     def lanes(self) -> list[list[tuple[int, Step, Bar]]]:
-        """The calls' bars, each with the number of its turn, in rows where none overlap."""
+        """The calls' bars, each with the place of its request, in rows where none overlap."""
         lanes: list[list[tuple[int, Step, Bar]]] = []
         bars = [(n, step, bar) for n, turn in enumerate(self.turns, 1) for step in turn.steps for bar in step.bars]
         for item in sorted(bars, key=lambda item: item[2].start):
