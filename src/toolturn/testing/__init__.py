@@ -1,6 +1,39 @@
-"""A scripted Messages API on loopback, for tests that need no key and no network."""
+"""A scripted Messages API on loopback, for tests that need no key and no network.
 
-from .api import FakeAPI
-from .script import Step, broken, call, error, pause, raw, raw_call, reply, thinking
+Names are imported when first used, since pytest loads this package's plugin into every session.
+"""
 
-__all__ = ["FakeAPI", "Step", "broken", "call", "error", "pause", "raw", "raw_call", "reply", "thinking"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import FakeAPI
+    from .difference import Divergence
+    from .inventing import invent
+    from .replaying import replay, replay_sync
+    from .script import Step, broken, call, error, pause, raw, raw_call, reply, thinking
+
+__all__ = [
+    "Divergence", "FakeAPI", "Step", "broken", "call", "error", "invent", "pause", "raw", "raw_call", "replay",
+    "replay_sync", "reply", "thinking",
+]  # fmt: skip
+
+_HOMES = {
+    "api": "FakeAPI",
+    "difference": "Divergence",
+    "inventing": "invent",
+    "replaying": "replay replay_sync",
+    "script": "Step broken call error pause raw raw_call reply thinking",
+}
+
+if not TYPE_CHECKING:  # Or type checkers would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(import_module(f".{home}", __name__), name))
+        raise AttributeError(f"module 'toolturn.testing' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
