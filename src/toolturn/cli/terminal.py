@@ -71,4 +71,7 @@ def explain(error: BaseException) -> str:
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
-        say(f"{record.getMessage()}: {explain(error)}" if error else record.getMessage())
+        detail = (
+            ": " + (explain(error).replace("\n", "\n  | ") if DEBUG else line(explain(error), 2000)) if error else ""
+        )
+        say(record.getMessage() + detail)

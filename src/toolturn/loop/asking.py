@@ -75,12 +75,14 @@ class Asker:
         await self.driver.log.save()
         request = request._replace(tag=f"{self.state.start.key}-{len(self.state.bills)}")
         try:
-            with tracing.span("chat", request.model) as span:
+            with tracing.span(
+                "chat", request.model, platform=self.plan.transport.platform, model=request.model
+            ) as span:
                 try:
                     await self.plan.transport.send(request, listener.reply, self.driver.limits.idle_seconds)
                 finally:
                     if span:
-                        self._describe(span, listener.reply.message)
+                        self._describe(span, request, listener.reply.message)
         except APIError as error:
             self._record_failure(listener, "api" if error.retryable else error.type, error)
             return error
@@ -113,15 +115,13 @@ class Asker:
         await asyncio.sleep(delay)
         return None
 
-    def _describe(self, span: tracing.Span, message: JSON) -> None:
-        model = self.plan.prefix.model
-        span.set({"provider.name": tracing.provider(self.plan.transport.platform), "request.model": model})
+    def _describe(self, span: tracing.Span, request: Request, message: JSON) -> None:
         span.set({"conversation.id": self.driver.log.id, "request.stream": True})
-        span.messages("input.messages", self.state.messages)
+        span.request(request.body)
         if message:
             span.set({"response.id": message.get("id"), "response.model": message.get("model")})
             span.set({"response.finish_reasons": message.get("stop_reason") and [message["stop_reason"]]})
-            span.usage(total([Bill(model, message["usage"], 0)]))
+            span.usage(total([Bill(request.model, message["usage"], 0)]))
             span.messages("output.messages", [message])
 
     def _can_force(self) -> bool:

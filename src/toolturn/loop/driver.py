@@ -67,7 +67,9 @@ class Driver:
         return Run(self.log, self.plan.output, self.state)
 
     async def drive(self) -> None:
-        with tracing.span("invoke_agent", "") as span:
+        with tracing.span(
+            "invoke_agent", "", platform=self.plan.transport.platform, model=self.plan.prefix.model
+        ) as span:
             self.calls.span, billed = span, len(self.state.bills)
             try:
                 await self._drive()
@@ -76,8 +78,8 @@ class Driver:
                     self._describe(span, billed)
 
     def _describe(self, span: tracing.Span, billed: int) -> None:
-        provider, ending = tracing.provider(self.plan.transport.platform), self.state.stopped or CANCELLED
-        span.set({"provider.name": provider, "request.model": self.plan.prefix.model, "conversation.id": self.log.id})
+        ending = self.state.stopped or CANCELLED
+        span.set({"conversation.id": self.log.id})
         span.usage(total(self.state.bills[billed:]))
         span.span.set_attribute("toolturn.run.status", ending.status)
         if ending.status == "failed":

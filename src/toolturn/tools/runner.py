@@ -7,6 +7,7 @@ outlives its result (a thread cannot be stopped) is not waited for, and what it 
 import asyncio
 import inspect
 import math
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -175,7 +176,7 @@ class Runner:
             if not (job.tool and job.tool.definition.get("type", "").startswith("wait_")):  # It waits for the others.
                 await self._slots.acquire()
                 job.has_slot = True
-            with tracing.span("execute_tool", job.call.name, self.span) as span:
+            with tracing.span("execute_tool", job.call.name if job.tool else "", self.span) as span:
                 try:
                     outcome = await self._attempt(job)
                 finally:
@@ -336,6 +337,9 @@ class Runner:
 def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> None:
     span.set({"tool.name": call.name, "tool.call.id": call.tool_use_id, "tool.type": "function"})
     span.content("tool.call.arguments", call.input)
+    waits = outcome is not None or isinstance(sys.exception(), Suspended)
+    status = outcome.outcome if isinstance(outcome, Result) else "waiting" if waits else "cancelled"
+    span.span.set_attribute("toolturn.call.status", status)
     if isinstance(outcome, Result):
         span.content("tool.call.result", outcome.content)
         if outcome.outcome != "ok":
