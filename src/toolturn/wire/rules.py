@@ -190,7 +190,9 @@ def _check_container(body: JSON, turns: list[Turn], named: dict[str, JSON]) -> I
     container = body.get("container")
     if isinstance(container, dict) and container.keys() == {"id"}:
         yield Problem("container", "Input should be a valid string")
-    if container and "code_execution" not in named:
+    # Tools that code may call, and the newer web tools, bring code execution with them.
+    runs_code = named.keys() & {"code_execution", "web_search", "web_fetch"} or any(map(from_code, named.values()))
+    if container and not runs_code:
         yield Problem("container", "Container identifier can only be provided when using the code execution tool")
     last = next((turn.blocks for turn in reversed(turns) if turn.role == "assistant"), [])
     if not container and any(block["type"] == "tool_use" and not is_direct(block) for _, block in last):
