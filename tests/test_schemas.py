@@ -10,7 +10,7 @@ import pytest
 
 from toolturn import Context, DefinitionError, Tool, ToolError
 from toolturn.tools.arguments import Checker
-from toolturn.tools.schema import read
+from toolturn.tools.schemas.drafts import read
 from toolturn.wire.definitions import check_tools
 
 DRAFTS = {

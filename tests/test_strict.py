@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, RootModel
 
 from toolturn import DefinitionError, Tool, ToolError, tool
 from toolturn.tools.output import Output
-from toolturn.tools.schema import read
-from toolturn.tools.strict import Inexpressible, strict_schema
+from toolturn.tools.schemas.drafts import read
+from toolturn.tools.schemas.strict import Inexpressible, strict_schema
 from toolturn.wire.definitions import check_output_schema, check_tools
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..tools.call import Call, Result, not_run
 from ..tools.context import Context
-from ..tools.media import Media
+from ..tools.results.media import Media
 from ..tools.runner import Job, Runner
 from ..tools.vetting import Hold
 from ..wire.json import JSON

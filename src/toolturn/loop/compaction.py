@@ -5,8 +5,8 @@ The latest exchange is never summarised: the model has yet to act on it.
 
 from collections.abc import Iterator
 
-from ..tools.media import Media
 from ..tools.results import to_content
+from ..tools.results.media import Media
 from ..wire.json import JSON, encode
 from ..wire.repair import strip_thinking
 from ..wire.request import as_blocks

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from ..tools.blocks import Blocks
 from ..tools.context import Context
+from ..tools.results.blocks import Blocks
 from ..tools.tool import Tool
 from ..wire.definitions import is_custom
 from ..wire.json import JSON

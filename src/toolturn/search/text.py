@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ..tools.tool import Tool
-from ..tools.walk import nodes
+from ..wire.schemas import nodes
 
 _HUMP = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 

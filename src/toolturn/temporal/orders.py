@@ -18,8 +18,8 @@ from ..loop.plan import Plan
 from ..loop.state import State
 from ..threads import in_thread
 from ..tools.call import Answer, Approve, Decision, Deny, Result, Retry
-from ..tools.media import Media
 from ..tools.results import Blocks, to_content
+from ..tools.results.media import Media
 from ..wire.json import decode, encode
 
 

@@ -10,10 +10,10 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 from ..tools.arguments import compile_schema
-from ..tools.root import merged
-from ..tools.schema import read
-from ..tools.walk import MAX_DEPTH, item_schema, resolve, types_of
+from ..tools.schemas.drafts import read
+from ..tools.schemas.root import merged
 from ..wire.json import JSON
+from ..wire.schemas import MAX_DEPTH, item_schema, resolve, types_of
 
 FULL_DEPTH = 4
 """Below this, optional parts are left out, so that a recursive schema ends."""

@@ -7,11 +7,11 @@ from typing_extensions import TypeForm
 
 from ..errors import DefinitionError, ToolError
 from ..wire.json import JSON, decode, plain
+from ..wire.schemas import resolve
 from .arguments import MAX_BYTES, Checker
-from .hints import lean, shape_of, shown_and_checked
-from .phrases import compact, cut
-from .strict import Inexpressible, strict_schema
-from .walk import resolve
+from .arguments.phrases import compact, cut
+from .schemas.strict import Inexpressible, strict_schema
+from .signatures.hints import lean, shape_of, shown_and_checked
 
 T = TypeVar("T")
 

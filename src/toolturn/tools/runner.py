@@ -22,8 +22,8 @@ from ..threads import in_thread
 from ..wire.json import JSON, plain
 from .call import Call, Deny, Hooks, Outcome, Result, not_run
 from .context import Context
-from .media import Media
 from .results import to_content
+from .results.media import Media
 from .tool import Tool
 from .vetting import Cleared, Hold, callback, log, repeats, unknown_tool, vet
 

@@ -12,11 +12,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 from ..errors import DefinitionError, ToolError
 from ..wire.json import JSON, plain
 from .arguments import Checker
+from .arguments.aliases import tool_name
 from .context import Context
-from .functions import is_async, layers
-from .hints import jsonable
-from .keys import tool_name
-from .signature import Signature
+from .signatures import Signature
+from .signatures.functions import is_async, layers
+from .signatures.hints import jsonable
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -100,7 +100,7 @@ class Tool(Generic[P, R]):
         definition: Mapping[str, Any], handler: Callable[..., R], **options: Unpack[Options]
     ) -> "Tool[..., R]":
         """A tool from an Anthropic, OpenAI or MCP definition. The handler gets the validated input as one dict."""
-        from .raw import RawTool
+        from .schemas.raw import RawTool
 
         source = RawTool(definition, handler, options.get("name"))
         return Tool.__new__(Tool)._define(handler, source, source.options | options)
@@ -215,7 +215,7 @@ class Tool(Generic[P, R]):
             return self._checker.aliases.schema
         if set(self._options.get("allowed_callers") or ()) - {"direct"}:
             raise DefinitionError("the API cannot call a strict tool from code; drop strict or allowed_callers")
-        from .strict import Inexpressible, strict_schema
+        from .schemas.strict import Inexpressible, strict_schema
 
         try:
             return strict_schema(self._checker.aliases.schema)

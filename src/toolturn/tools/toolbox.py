@@ -12,7 +12,7 @@ from ..limits import Limits
 from ..wire.definitions import check_caps
 from ..wire.json import JSON, plain
 from .call import Answer, Approve, Call, Deny, Hooks, Result, not_run
-from .media import Media
+from .results.media import Media
 from .runner import Job, Memory, Runner
 from .tool import Tool, as_tool
 from .vetting import Hold, ask, denied, edited

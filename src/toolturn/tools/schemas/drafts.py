@@ -11,10 +11,10 @@ from urllib.parse import urldefrag, urljoin
 
 import jsonschema_rs
 
-from ..errors import DefinitionError
-from ..wire.json import JSON
-from .arguments import compile_schema
-from .walk import DEFS, beside, map_children, nodes, resolve
+from ...errors import DefinitionError
+from ...wire.json import JSON
+from ...wire.schemas import DEFS, beside, map_children, nodes, resolve
+from ..arguments import compile_schema
 
 _DRAFTS = {
     "draft-04": (4, jsonschema_rs.Draft4Validator),

@@ -22,8 +22,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from ..errors import ToolError
-from ..wire.json import JSON, encode
+from ...errors import ToolError
+from ...wire.json import JSON, encode
 
 MAX_DEPTH = 100
 MAX_DRAWN = 100_000  # Items taken from iterators, which may never end.

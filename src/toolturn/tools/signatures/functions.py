@@ -9,8 +9,8 @@ from inspect import Parameter
 from types import FrameType, FunctionType, MethodType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from ..errors import DefinitionError
-from .context import Context
+from ...errors import DefinitionError
+from ..context import Context
 
 
 def layers(function: Any) -> list[Any]:

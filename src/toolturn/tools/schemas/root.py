@@ -5,10 +5,10 @@ The folded schema lists every key that the given one does, and its description s
 
 from typing import Any
 
-from ..errors import DefinitionError
-from ..wire.json import JSON
-from .phrases import compact, expectation, with_notes
-from .walk import COMBINATORS, resolve, types_of, used_defs
+from ...errors import DefinitionError
+from ...wire.json import JSON
+from ...wire.schemas import COMBINATORS, resolve, types_of, used_defs
+from ..arguments.phrases import compact, expectation, with_notes
 
 _FOLDED = {"$ref", *COMBINATORS}
 

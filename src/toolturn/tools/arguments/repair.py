@@ -7,10 +7,10 @@ used: it is built whole, and doubles with each level of a recursive union.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..wire.json import JSON, decode
-from .keys import Aliases
+from ...wire.json import JSON, decode
+from ...wire.schemas import MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
+from .aliases import Aliases
 from .phrases import compact, constraint, cut, describe, expectation
-from .walk import MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
 
 MAX_PROBLEMS = 20
 MAX_REPAIRS = 50_000

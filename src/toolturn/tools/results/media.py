@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..wire.json import JSON
-from ..wire.models import traits
+from ...wire.json import JSON
+from ...wire.models import traits
 from .formats import DAMAGED, PDF, Refused, check_size, image_size, pdf_pages, sniff
 
 MAX_BYTES = 15_000_000  # In base64. Bedrock takes 20 MB a request; the rest is for a context window full of text.

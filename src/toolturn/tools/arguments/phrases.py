@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from ..wire.json import JSON
-from .walk import resolve, types_of
+from ...wire.json import JSON
+from ...wire.schemas import resolve, types_of
 
 DATE = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _PHRASES = {

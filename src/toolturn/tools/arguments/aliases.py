@@ -6,9 +6,9 @@ A stand-in depends only on the name and its schema, so it is the same in every p
 import re
 from typing import Any
 
-from ..errors import ToolError
-from ..wire.json import JSON
-from .walk import in_place, item_schema, map_children, nodes
+from ...errors import ToolError
+from ...wire.json import JSON
+from ...wire.schemas import in_place, item_schema, map_children, nodes
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 _KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")

@@ -16,13 +16,13 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from ..errors import DefinitionError
-from ..wire.json import JSON, encode
+from ...errors import DefinitionError
+from ...wire.json import JSON, encode
+from ...wire.schemas import DEFS, rewrite
+from ..arguments.phrases import cut, describe
+from ..arguments.repair import MAX_PROBLEMS, OWN_CHECK, Problem
 from . import docstrings
 from .hints import Invalid, Shape, jsonable, merge_union
-from .phrases import cut, describe
-from .repair import MAX_PROBLEMS, OWN_CHECK, Problem
-from .walk import DEFS, rewrite
 
 _SHAPE_ERRORS = ("_type", "missing", "literal_error", "enum", "extra_forbidden")
 _NUMBER = {"Ge": "minimum", "Gt": "exclusiveMinimum", "Le": "maximum", "Lt": "exclusiveMaximum"}

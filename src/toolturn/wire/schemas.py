@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from ..wire.json import JSON
+from .json import JSON
 
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}

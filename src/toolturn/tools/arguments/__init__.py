@@ -8,12 +8,12 @@ from typing import Any
 
 import jsonschema_rs
 
-from ..errors import DefinitionError, ToolError
-from ..wire.json import JSON, clean, decode, encode
-from .keys import Aliases
+from ...errors import DefinitionError, ToolError
+from ...wire.json import JSON, clean, decode, encode
+from ...wire.schemas import MAX_DEPTH, levels, nests_deeper, used_defs
+from .aliases import Aliases
 from .phrases import compact, cut
 from .repair import MAX_PROBLEMS, Mended, Problem, Repair
-from .walk import MAX_DEPTH, levels, nests_deeper, used_defs
 
 MAX_BYTES = 10_000_000
 

@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ..wire.json import JSON, clean, plain
+from ...wire.json import JSON, clean, plain
 from .formats import PDF, Refused, sniff
 from .media import Media, wants_citations
 from .values import Explicit, Renderer, as_bytes

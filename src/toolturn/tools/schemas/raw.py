@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
 
-from ..errors import DefinitionError
-from ..wire.json import JSON, decode, encode
-from .arguments import Checker
-from .context import Context
-from .functions import Function
-from .hints import jsonable
-from .phrases import compact, cut, describe
-from .repair import Problem
+from ...errors import DefinitionError
+from ...wire.json import JSON, decode, encode
+from ...wire.schemas import MAX_DEPTH, nests_deeper
+from ..arguments import Checker
+from ..arguments.phrases import compact, cut, describe
+from ..arguments.repair import Problem
+from ..context import Context
+from ..signatures.functions import Function
+from ..signatures.hints import jsonable
+from .drafts import read
 from .root import object_root
-from .schema import read
-from .walk import MAX_DEPTH, nests_deeper
 
 MAX_BYTES = 4 * 1024 * 1024  # What the API takes for all tools together.
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parameters")

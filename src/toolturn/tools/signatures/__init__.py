@@ -11,14 +11,14 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Annotated, Any, get_origin
 
-from ..errors import DefinitionError
-from ..wire.json import JSON
+from ...errors import DefinitionError
+from ...wire.json import JSON
+from ...wire.schemas import DEFS, rewrite, types_of
+from ..arguments import Checker
+from ..context import Context
 from . import docstrings
-from .arguments import Checker
-from .context import Context
 from .functions import Function
 from .hints import Shape, jsonable, lean, or_null, plain_shape, shape_of, shown_and_checked
-from .walk import DEFS, rewrite, types_of
 
 
 class Signature:

@@ -8,11 +8,11 @@ and is silent about others is closed.
 import re
 from typing import Any
 
-from ..wire.json import JSON
-from .hints import JSON_TYPES
-from .phrases import constraint, with_notes
+from ...wire.json import JSON
+from ...wire.schemas import BY_NAME, DEFS, DIRECT, in_place, resolve, types_of, used_defs
+from ..arguments.phrases import constraint, with_notes
+from ..signatures.hints import JSON_TYPES
 from .root import joined, merged
-from .walk import BY_NAME, DEFS, DIRECT, in_place, resolve, types_of, used_defs
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
 _KEPT = {"type", "description", "title", "default", "required"}

@@ -7,7 +7,7 @@ empty: it is legal for an error too, and a model that is told nothing tends to g
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from ..wire.json import JSON, clean, encode
+from ...wire.json import JSON, clean, encode
 from .blocks import Blocks, Builder, Document, Image, SearchResult, is_explicit, text_block
 from .media import Media
 from .values import Renderer

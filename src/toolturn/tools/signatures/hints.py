@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from ..wire.json import JSON, encode
-from .phrases import DATE
-from .repair import OWN_CHECK, Problem
-from .walk import DEFS, nodes, rewrite, types_of
+from ...wire.json import JSON, encode
+from ...wire.schemas import DEFS, nodes, rewrite, types_of
+from ..arguments.phrases import DATE
+from ..arguments.repair import OWN_CHECK, Problem
 
 Convert = Callable[[Any], Any] | None
 
