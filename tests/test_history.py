@@ -266,3 +266,17 @@ def test_any_damaged_history_is_mended_or_refused(rounds=4000):
         for kept in ('"Hello"', '"AAAA"', '"rule"'):
             assert kept not in before or kept in json.dumps(mended) or kept.replace('"', '\\"') in json.dumps(mended)
     assert 0 < refused < rounds / 2
+
+
+def test_what_a_declining_model_began_is_dropped():
+    handover = {"type": "fallback", "from": {"model": "claude-opus-5-6"}, "to": {"model": "claude-opus-4-8"}}
+    kept = [{"type": "text", "text": "Let me"}, handover, {"type": "text", "text": "Done."}]
+    void = {"type": "tool_use", "id": "toolu_1", "name": "pay", "input": {}}
+    history = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": [void, *kept]}]
+    assert [problem.path for problem in check_history(history)] == ["messages.1.content.0"]
+    assert repair_history(history) == [history[0], {"role": "assistant", "content": kept}]
+
+
+def test_the_sdks_parsed_output_is_not_sent_back():
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "{}", "parsed_output": {}}]}
+    assert repair_history([{"role": "user", "content": "Go"}, answer])[1]["content"] == [{"type": "text", "text": "{}"}]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
 from ..tools.vetting import log
+from ..wire.blocks import THINKING, declined
 from ..wire.json import JSON
 from ..wire.stream import Reply
 from . import choice
@@ -33,7 +34,6 @@ PATIENCE: dict[str, tuple[int, Ending]] = {
 }
 
 _ILLEGAL_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
-_THINKING = ("thinking", "redacted_thinking")
 _CUT = "the reply was cut off at max_tokens. Make smaller calls, or fewer at once."
 
 
@@ -114,17 +114,11 @@ def judge(state: State, reply: Reply, model: str, output: "Output[Any] | None", 
 def _tidy(case: _Case, reply: Reply) -> None:
     """Keep what may be echoed, and give each call an id of its own."""
     blocks, state = reply.content, case.state
-    handover = max((index for index, block in enumerate(blocks) if block["type"] == "fallback"), default=0)
-    answered = {block.get("tool_use_id") for block in blocks[:handover]}
+    void = declined(blocks)
     seen: dict[str, list[JSON]] = {}
     for index, block in enumerate(blocks):
         kind = block["type"]
-        if kind == "text" and not block["text"]:
-            continue
-        declined = kind in (*_THINKING, "connector_text", "tool_use") or (
-            kind.endswith("_tool_use") and block["id"] not in answered
-        )
-        if index < handover and declined:
+        if index in void or (kind == "text" and not block["text"]):
             continue
         if kind == "tool_use":
             twins = seen.setdefault(block["id"], [])
@@ -147,14 +141,14 @@ def _used(case: _Case, id: str) -> bool:
 
 def _trim(case: _Case) -> None:
     content = case.content
-    while content and content[-1]["type"] in _THINKING:
+    while content and content[-1]["type"] in THINKING:
         content.pop()
     if _says_nothing(content):
         case.void()
 
 
 def _says_nothing(content: list[JSON]) -> bool:
-    return all(b["type"] in (*_THINKING, "fallback") or (b["type"] == "text" and b["text"].isspace()) for b in content)
+    return all(b["type"] in (*THINKING, "fallback") or (b["type"] == "text" and b["text"].isspace()) for b in content)
 
 
 def _tool_use(case: _Case) -> None:

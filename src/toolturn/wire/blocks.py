@@ -75,6 +75,18 @@ def is_direct(call: JSON) -> bool:
     return not isinstance(caller, dict) or caller.get("type") == "direct"
 
 
+def declined(blocks: list[JSON]) -> set[int]:
+    """The places of what a model began before it handed over at a `fallback` block. They may not be sent back."""
+    handover = max((index for index, block in enumerate(blocks) if block["type"] == "fallback"), default=0)
+    answered = [block.get("tool_use_id") for block in blocks[:handover]]
+    return {
+        index
+        for index, block in enumerate(blocks[:handover])
+        if block["type"] in (*THINKING, "connector_text", "tool_use")
+        or (block["type"] in SERVER_CALLS and block["id"] not in answered)
+    }
+
+
 def is_blank(blocks: list[JSON]) -> bool:
     return all(block["type"] == "text" and not block["text"].strip() for block in blocks)
 

@@ -17,6 +17,7 @@ from .blocks import (
     check_envelope,
     check_form,
     check_markers,
+    declined,
     is_blank,
     is_direct,
     is_server_result,
@@ -107,6 +108,9 @@ def _read_blocks(message: JSON, path: str, problems: list[Problem]) -> list[Plac
         problems.append(Problem(path, f"{role} messages must have non-empty content"))
     elif len(problems) == known and is_blank(blocks):
         problems.append(Problem(path, "text content blocks must contain non-whitespace text"))
+    if role == "assistant" and (void := declined([block for _, block in readable])):
+        problems += [Problem(readable[index][0], _DECLINED.format(readable[index][1]["type"])) for index in void]
+        return [placed for index, placed in enumerate(readable) if index not in void]
     return readable
 
 
@@ -231,6 +235,7 @@ _ORPHAN = (
     "unexpected `tool_use_id` found in `tool_result` blocks: {}. "
     "Each `tool_result` block must have a corresponding `tool_use` block in the previous message."
 )
+_DECLINED = "a `{}` block before a `fallback` block belongs to the declined attempt and must be removed"
 _DUPLICATE = "each tool_use must have a single result. Found multiple `tool_result` blocks with id: {}"
 _SERVER_ORPHAN = "unexpected `tool_use_id` found in `{}` blocks: {}. Each must follow its server call."
 _UNRESOLVED = "`{}` tool use with id `{}` was found without a corresponding `{}` block"

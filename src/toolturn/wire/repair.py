@@ -22,6 +22,7 @@ from .blocks import (
     check_block,
     check_envelope,
     check_form,
+    declined,
     is_blank,
     is_error,
     is_marker,
@@ -124,6 +125,8 @@ def _mend_message(message: Any, path: str) -> Iterator[_Draft]:
         misplaced = role == "assistant" and isinstance(block, dict) and block.get("type") == "tool_result"
         place = "user" if misplaced else role
         placed += [(place, mended) for mended in _mend_block(block, f"{path}.content.{index}", place)]
+    void = declined([block for _, block in placed])
+    placed = [pair for index, pair in enumerate(placed) if index not in void]
     if is_blank([block for _, block in placed]):
         if role == "user" or is_setting(source):  # An empty user message still marks where results belong.
             yield _Draft(role, [], path, source)
@@ -141,6 +144,8 @@ def _mend_block(block: Any, path: str, place: str) -> list[JSON]:
     kind, spilled = block["type"], []
     if (kind == "text" and not block["text"]) or (kind == "compaction" and block.get("content") == ""):
         return []
+    if kind == "text":
+        block.pop("parsed_output", None)  # The SDK's own addition, left in by `model_dump()`.
     if kind == "text" and place == "user" and block.get("citations"):
         del block["citations"]
     elif kind in THINKING and block.get("cache_control") is not None:
