@@ -2,6 +2,7 @@
 
 import asyncio
 import json as jsonlib
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ import typer
 from .. import jsonfile
 from ..errors import APIError, DefinitionError, ToolturnError, UsageError
 from ..tools.tool import as_tool
-from ..tools.walk import nests_deeper
 from ..transport.choose import choose
 from ..wire.definitions import check_definition, check_tools
 from ..wire.history import check_history
@@ -22,6 +22,7 @@ from ..wire.models import traits
 from ..wire.repair import repair_history
 from ..wire.request import SAMPLING_VERSION, VERSION, Request, with_betas
 from ..wire.rules import check_request
+from ..wire.schemas import nests_deeper
 from ..wire.usage import estimate
 from .results import replacing
 from .review import Entry, Finding, advise, read_entry
@@ -83,11 +84,14 @@ def _list(value: Any) -> list[Any]:
 
 
 def _read(file: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise UsageError(f"it holds {constant}, which is not JSON; write null or a number.")
+    def finite(text: str) -> float:
+        if not math.isfinite(number := float(text)):
+            raise UsageError(f"it holds {text:.30}, which JSON cannot carry; write null or a number.")
+        return number
 
     try:
-        if nests_deeper(document := jsonfile.read(file, MAX_MIB, parse_constant=refuse), MAX_DEPTH):
+        document = jsonfile.read(file, MAX_MIB, parse_constant=finite, parse_float=finite)
+        if nests_deeper(document, MAX_DEPTH):
             raise UsageError(f"it nests deeper than {MAX_DEPTH} levels; check that it is the right file.")
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None

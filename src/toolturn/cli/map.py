@@ -14,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from ..agent import Agent
 from ..errors import UsageError
+from ..loop.job import Job
+from ..loop.past import content_of
 from . import report
 from .journals import JournalOption
 from .prompts import read_prompts
@@ -61,12 +63,36 @@ def command(
             raise UsageError(f"{output} is the journal; give -o another file.")
         options = {"deps": deps, "concurrency": concurrency, "max_cost": max_cost, "batch": batch}
         with results.writing(), contextlib.redirect_stdout(sys.stderr):
+            _refuse_repeats(agent, results)
             earlier, stopped = sum(status in SETTLED for status in results.statuses), False
             try:
                 asyncio.run(_drive(agent, setup, results, earlier, options))
             except KeyboardInterrupt:
                 stopped = True
+            except UsageError as error:
+                hint = " A job's name is its output file (-o)." * (repr(str(results.path)) in str(error))
+                raise UsageError(f"{error}{hint}") from None
     raise typer.Exit(_conclude(results, earlier, stopped, json))
+
+
+def _refuse_repeats(agent: Agent[Any], results: Results) -> None:
+    """A prompt that has moved, and has no answer to take along, would begin anew and have its effects again."""
+    assert agent.journal
+    job = Job(agent._plan, str(results.path))
+    stored = {entry.id for entry in agent.journal._store.list(prefix=job.run_id(0, "").rsplit("_", 2)[0])}
+    fresh = {}
+    for index, status in enumerate(results.statuses if stored and {*results.statuses} - {*SETTLED} else ()):
+        id = job.run_id(index, content_of(results.row(index)[0]))
+        if status not in SETTLED and id not in stored:
+            fresh[id.rpartition("_")[2]] = index
+        stored.discard(id)
+    for id in stored - results.ids() if fresh and stored else ():
+        _, place, digest = id.rsplit("_", 2)
+        if digest in fresh and any(call.attempt for call in agent.journal.load(id).calls):
+            raise UsageError(
+                f"The prompt at index {fresh[digest]} was at index {place}, where its run {id} called tools with "
+                "effects. Put the rows back and add new ones at the end; or, to repeat it, `toolturn delete` that run."
+            )
 
 
 async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int, options: dict[str, Any]) -> None:
@@ -86,7 +112,7 @@ async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int
                     await setup.remember(agent.journal, run.id)  # For `approve` and `resume`.
                 results.add(run.index, {key: value for key, value in report.as_json(run).items() if key != "calls"})
                 if run.status != "done" and (troubled := troubled + 1) <= SHOWN:
-                    steps = report.next_steps(run, agent.journal) if run.pending or run.reason == "turns" else []
+                    steps = [] if run.reason == "max_cost" else report.next_steps(run, agent.journal)
                     say("\n".join([f"Index {run.index}: {run.status} ({line(run.reason, 300)})", *steps]))
                 progress.update(
                     bar, advance=1, description=_cost(results) + f" · {troubled:,} not done" * (troubled > 0)

@@ -137,7 +137,7 @@ def _header(head: list[str], column: str) -> tuple[int, str, list[str]]:
     if len(names) == 1 and any(_same(cell, column) for cell in re.split("[,;\t|]", below[1])):
         raise UsageError(f"lines {end} and {below[0]} could each be the header; remove a title, or quote a prompt.")
     for number, cells in enumerate(above, 1):
-        if cells and (cells[0].startswith("```") or len(cells) >= max(2, sum(map(bool, names)))):
+        if cells and (cells[0].startswith("```") or len(cells) >= sum(map(bool, names)) > 1):
             raise UsageError(
                 f"{column!r} is named on line {end}, but line {number} is no title. "
                 "Remove the lines above the header, or give --column."

@@ -51,6 +51,11 @@ class Results:
     def row(self, index: int) -> Any:
         return _read(self._rows, self._row_at[index])
 
+    def ids(self) -> set[str]:
+        """Of the runs whose answers the output has."""
+        with self.path.open("rb") as file:
+            return {result["id"] for _, result in self._scan(file) if result["status"] in SETTLED}
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Take over what an earlier go left. Afterwards, however this one ends, put the lines in order."""
@@ -107,6 +112,7 @@ class Results:
             except (ValueError, RecursionError):
                 result = None
             torn = result is None and not text.endswith(b"\n") and _START.startswith(text[: len(_START)])
+            torn = torn and (number > 1 or text.startswith(_START))
             if isinstance(result, dict) and all(isinstance(result.get(k, ...), kind) for k, kind in _FIELDS.items()):
                 yield at, result
             elif text.strip() and not torn:

@@ -15,7 +15,7 @@ from ..wire.usage import estimate
 
 CROWDED = 50
 _MEANINGLESS = {"$schema", "$id", "$comment", "$defs", "definitions"}  # What a reference means shows at the reference.
-_FILLER = set("a an the of for in by with and given specified specific provided this that tool function".split())  # noqa: SIM905
+_FILLER = set("a an the of for in with and given specified specific provided this that tool function".split())  # noqa: SIM905
 _VAGUE = {"get", "current", "info", "information", "details", "data"}
 _ALIKE = {
     **dict.fromkeys(("get", "fetch", "retrieve", "lookup", "obtain", "return"), "get"),
