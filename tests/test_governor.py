@@ -83,6 +83,14 @@ def test_agents_and_threads_with_one_key_share_the_pace(make_agent):
     assert len(api.refused) <= 1
 
 
+async def test_large_prompts_after_small_ones_are_not_underrated(make_agent):
+    with FakeAPI(done, rate_limits={"input_tokens": 50_000, "seconds": 0.5}) as api:
+        agent = make_agent(api, cache=False)
+        await crowd(agent, 20)
+        await crowd(agent, 30, LONG)
+    assert len(api.refused) <= 1
+
+
 async def test_cache_reads_are_not_paced(make_agent):
     with FakeAPI(done, rate_limits={"input_tokens": 10_000, "seconds": 3600}) as api:
         async with asyncio.timeout(30):

@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.01
 _PATIENCE_SECONDS = 1
 """Of silence from the server, after which the bound on unanswered requests doubles with each poll."""
 _WIDEST = 1024
+_PER_BYTE = 2 / 7
+_DOUBT_SECONDS = 0.25
 
 
 class _Cost(NamedTuple):
@@ -58,14 +60,22 @@ class _Bucket:
     rate: float
     level: float
     at: float
+    told: float = 0
+    """What the server last said remains, less what was sent since."""
 
     def fill(self, now: float) -> float:
         self.level, self.at = min(self.limit, self.level + (now - self.at) * self.rate), now
         return self.level
 
-    def wait(self, cost: float, now: float) -> float:
-        margin = self.limit // 20  # Costs are estimates, and the API rounds what remains.
-        return (min(cost + margin, self.limit) - self.fill(now)) / self.rate
+    def wait(self, cost: float, now: float, idle: bool) -> float:
+        need = min(cost + self.limit // 20, self.limit)  # Costs are estimates, and the API rounds what remains.
+        seconds = (need - self.fill(now)) / self.rate
+        # With nothing in flight, no reply would correct a count that is too low, so one request goes to find out.
+        return 0 if idle and seconds > _DOUBT_SECONDS and self.told >= need else seconds
+
+    def take(self, cost: float) -> None:
+        self.level -= min(cost, self.limit)
+        self.told -= cost
 
 
 class Governor:
@@ -80,8 +90,10 @@ class Governor:
         """Unsettled is what the server may not have counted: a request until its headers, its output until its end."""
         self._newest = self._paused_until = self._silence = 0.0
         self._window = FIRST_REQUESTS if probe else math.inf
-        self._refused = False
-        self._replies, self._bytes, self._input, self._output = 0, 7.0, 2.0, 200.0
+        self._refused, self._in_flight = False, 0
+        self._replies = self._largest = 0
+        self._bytes, self._input, self._output = 1.0, 0.0, 1000.0
+        """Means over recent requests."""
 
     async def admit(self, ticket: Ticket) -> None:
         """First come, first served. Call `finished` however this ends."""
@@ -120,12 +132,15 @@ class Governor:
                 if self._silence > _PATIENCE_SECONDS:
                     self._window *= 2
                 return _POLL_SECONDS
-            cost = _Cost(1, ticket.size * self._input / self._bytes, self._output)
+            known = min(ticket.size, self._largest)  # Small requests say little about how much of a large one counts.
+            cost = _Cost(1, known * self._input / self._bytes + (ticket.size - known) * _PER_BYTE, self._output)
             if self._buckets:
-                if (wait := max(bucket.wait(cost.of(kind), now) for kind, bucket in self._buckets.items())) > 1e-6:
+                idle = not self._in_flight
+                if (wait := max(each.wait(cost.of(kind), now, idle) for kind, each in self._buckets.items())) > 1e-6:
                     return wait
                 for kind, bucket in self._buckets.items():
-                    bucket.level -= min(cost.of(kind), bucket.limit)
+                    bucket.take(cost.of(kind))
+            self._in_flight += 1
             ticket.at, ticket.owes = now, cost
             ticket.sent = self._sent = self._sent.plus(cost)
             ticket.unsettled = self._unsettled = self._unsettled.plus(cost)
@@ -160,10 +175,14 @@ class Governor:
     def finished(self, ticket: Ticket, usage: JSON | None) -> None:
         """Learns what requests cost. Cache reads do not count against the limits."""
         with self._lock:
+            self._in_flight -= bool(ticket.at)
+            refund = _Cost(output=ticket.owes.output - (usage or {}).get("output_tokens", 0))
+            for kind, bucket in self._buckets.items():
+                bucket.level += min(refund.of(kind), bucket.limit)
             self._settle(ticket, _NOTHING)
             if usage and self._buckets:
-                self._replies += 1
-                weight = 1 / min(self._replies, 8)
+                self._replies, self._largest = self._replies + 1, max(self._largest, ticket.size)
+                weight = 1 / min(self._replies, 64)
                 read = usage.get("input_tokens", 0) + usage.get("cache_creation_input_tokens", 0)
                 self._bytes += (ticket.size - self._bytes) * weight
                 self._input += (read - self._input) * weight
@@ -181,18 +200,18 @@ class Governor:
         bucket = self._buckets.get(kind)
         if bucket is None or bucket.limit != limit:
             bucket = self._buckets[kind] = _Bucket(limit, limit / 60, -math.inf, now)
-        if remaining <= limit / 2:
-            with contextlib.suppress(KeyError, ValueError):
-                rate = (limit - remaining) / _seconds_until(headers[prefix + "reset"], headers.get("date"))
-                if rate > limit / 30:  # Limits are by the minute, unless the reset is too soon for rounding to explain.
-                    bucket.rate = max(bucket.rate, rate)
+        with contextlib.suppress(KeyError, ValueError):
+            seconds = _seconds_until(headers[prefix + "reset"], headers.get("date")) + now - ticket.at
+            rate = (limit - remaining - (1 if kind == "requests" else min(500, limit / 16))) / seconds
+            if rate > limit / 30:  # Limits are by the minute, unless the reset is too soon for rounding to explain.
+                bucket.rate = max(bucket.rate, rate)
         # The headers were written at some time since the request left, so they give bounds. Within those, our own
         # count stands.
         later, refill = self._sent.plus(ticket.sent, -1).of(kind), (now - ticket.at) * bucket.rate
         unwritten = _Cost(output=min(ticket.unsettled.output, self._unsettled.output)).of(kind)
         least = remaining - later - ticket.unsettled.of(kind) + (kind == "requests")
         most = remaining + max(0, refill - later) - unwritten
-        bucket.level = max(least, min(bucket.fill(now), most), -limit)
+        bucket.level, bucket.told = max(least, min(bucket.fill(now), most), -limit), remaining - later
 
 
 def _seconds_until(reset: str, date: str | None) -> float:
