@@ -52,8 +52,8 @@ def places(ran, level="error"):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_tools_is_judged_alike(check, form):
     good, bad = check(FORMS[form]("weather"), "--json"), check(FORMS[form]("sky.get"), "--json")
-    assert (good.code, good.out) == (0, check([WEATHER], "--json").out)
-    assert json.loads(good.out)["findings"] == []
+    assert (good.code, json.loads(good.out)["tools"]) == (0, json.loads(check([WEATHER], "--json").out)["tools"])
+    assert (places(good, "warning"), places(good, "note")) == ([], ["tools"] * (form not in ("anthropic", "one tool")))
     assert (bad.code, places(bad)) == (1, ["tools.0.name"])
     assert "sky_get_" in found(bad, "note")[0][1]
 

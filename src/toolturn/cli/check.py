@@ -70,6 +70,12 @@ def command(
     for entry in entries:
         entry.facts["deferred"] |= entry.facts["name"] in deferred or bool(entry.tool and entry.tool.defer)
     findings = [*_refusals(body, entries, model, betas), *advise(entries)]
+    if any(
+        isinstance(item, dict) and item != e.given for item, e in zip(_list(body.get("tools")), entries, strict=True)
+    ):
+        findings.append(
+            Finding("note", "tools", "this is OpenAI's or MCP's form; it must be sent with `input_schema`.")
+        )
     if exact and entries:
         transport = agent._plan.transport if agent and not base_url else choose(base_url, None, None)
         asyncio.run(_count(transport, model or str(body.get("model") or DEFAULT_MODEL), betas, entries))
