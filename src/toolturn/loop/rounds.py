@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class Rounds:
             async with self.parked():
                 await self._collecting.wait()
 
-    async def send(self, request: Request, reply: Reply, idle: float) -> None:
+    async def send(self, request: Request, reply: Reply, idle: float, patience: float = math.inf) -> None:
         async with self.parked():
             while (outcome := await self.batches.add(request)) is None:
                 pass

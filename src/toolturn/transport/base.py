@@ -1,6 +1,7 @@
 """What every transport shares: one paced attempt ends in a whole reply or an `APIError`, and never hangs."""
 
 import asyncio
+import math
 import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -26,7 +27,8 @@ class Sender(Protocol):
 
     platform: str
 
-    async def send(self, request: Request, reply: Reply, idle: float) -> None: ...
+    async def send(self, request: Request, reply: Reply, idle: float, patience: float = math.inf) -> None:
+        """`patience`: how many seconds the request may be held back for rate limits."""
 
 
 class _Governors(dict[str, Governor]):
@@ -51,7 +53,14 @@ class Transport:
         """What an error's text must not repeat, should a proxy echo the request."""
         return []
 
-    async def send(self, request: Request, reply: Reply, idle: float, began: Callable[[], None] | None = None) -> None:
+    async def send(
+        self,
+        request: Request,
+        reply: Reply,
+        idle: float,
+        patience: float = math.inf,
+        began: Callable[[], None] | None = None,
+    ) -> None:
         """`began` is called once the model has begun its reply."""
         governor = self._governors.get(request.model) or self._governors.setdefault(
             request.model, Governor(probe=self.platform == "anthropic")
@@ -73,7 +82,7 @@ class Transport:
             return reply.whole
 
         try:
-            await governor.admit(ticket)
+            await governor.admit(ticket, patience)
             await self._watched(request, on_headers, feed, idle)
             reply.close()
         except APIError as error:

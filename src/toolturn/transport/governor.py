@@ -16,6 +16,7 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
+from ..errors import APIError
 from ..wire.json import JSON
 
 FIRST_REQUESTS = 16
@@ -95,7 +96,7 @@ class Governor:
         self._bytes, self._input, self._output = 1.0, 0.0, 1000.0
         """Means over recent requests."""
 
-    async def admit(self, ticket: Ticket) -> None:
+    async def admit(self, ticket: Ticket, patience: float) -> None:
         """First come, first served. Call `finished` however this ends."""
         loop = asyncio.get_running_loop()
         if loop not in self._lines:
@@ -107,7 +108,11 @@ class Governor:
             self._lines[loop] = deque()
             loop.call_soon(self._advance, loop)
         self._lines[loop].append((ticket, turn := loop.create_future()))
-        await turn
+        try:
+            await asyncio.wait_for(turn, None if patience == math.inf else patience)
+        except TimeoutError:
+            text = "The run's time ran out while its request was held back for rate limits."
+            raise APIError(text, type="rate_limit_error", retryable=True) from None
 
     def _advance(self, loop: asyncio.AbstractEventLoop) -> None:
         line = self._lines[loop]

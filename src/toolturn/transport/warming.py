@@ -1,6 +1,7 @@
 """Sends one request ahead of a crowd. Until its reply has begun, each would pay to write the same cache entry."""
 
 import asyncio
+import math
 
 from ..wire.request import Request
 from ..wire.stream import Reply
@@ -17,11 +18,11 @@ class Warming:
         self._warm = False
         self._ahead: asyncio.Event | None = None
 
-    async def send(self, request: Request, reply: Reply, idle: float) -> None:
+    async def send(self, request: Request, reply: Reply, idle: float, patience: float = math.inf) -> None:
         while self._ahead and not self._warm:
             await self._ahead.wait()
         if self._warm:
-            await self._transport.send(request, reply, idle)
+            await self._transport.send(request, reply, idle, patience)
             return
         self._ahead = ahead = asyncio.Event()
 
@@ -31,7 +32,7 @@ class Warming:
 
         timer = asyncio.get_running_loop().call_later(LONGEST_WAIT, began)
         try:
-            await self._transport.send(request, reply, idle, began)
+            await self._transport.send(request, reply, idle, patience, began)
             began()
         finally:  # If it failed, the next in line goes ahead.
             timer.cancel()
