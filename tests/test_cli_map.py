@@ -121,7 +121,7 @@ def test_a_failed_run_stops_no_other_and_is_tried_again(run_map, api):
     with FakeAPI(lambda body: error(400, message="No.") if prompt_of(body) == "b" else model(body)) as failing:
         ran = run_map("a\nb\nc", url=failing.url)
     assert (ran.code, ran.out, [line["status"] for line in lines()]) == (1, "", ["done", "failed", "done"])
-    assert "Index 1: failed" in ran.err
+    assert "Index 1: failed" in ran.err and "No." in ran.err and "No." in lines()[1]["error"]
     ran = run_map("a\nb\nc", "--json")
     summary = json.loads(ran.out)
     assert (ran.code, answers(), [*map(prompt_of, api.requests)]) == (0, answered(*"abc"), ["b"])

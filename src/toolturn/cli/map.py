@@ -110,10 +110,11 @@ async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int
                     continue
                 if run.status not in SETTLED:
                     await setup.remember(agent.journal, run.id)  # For `approve` and `resume`.
-                results.add(run.index, {key: value for key, value in report.as_json(run).items() if key != "calls"})
+                result = {key: value for key, value in report.as_json(run).items() if key != "calls"}
+                results.add(run.index, result | {"error": run.error})
                 if run.status != "done" and (troubled := troubled + 1) <= SHOWN:
                     steps = [] if run.reason == "max_cost" else report.next_steps(run, agent.journal)
-                    say("\n".join([f"Index {run.index}: {run.status} ({line(run.reason, 300)})", *steps]))
+                    say("\n".join([f"Index {run.index}: {run.status} ({line(run.error or run.reason, 300)})", *steps]))
                 progress.update(
                     bar, advance=1, description=_cost(results) + f" · {troubled:,} not done" * (troubled > 0)
                 )

@@ -11,7 +11,7 @@ from ..errors import RunIncomplete
 from ..tools.call import Call
 from ..wire.json import JSON, plain
 from ..wire.usage import Usage, cost, total
-from .facts import Fact, Status
+from .facts import Fact, Replied, Status
 from .log import Log
 from .state import State, answer, conversation, pending, replay
 
@@ -54,6 +54,12 @@ class Run(Generic[OutputT]):
     def reason(self) -> str | None:
         """Why it is not done."""
         return self._state.stopped.reason if self._state.stopped else None
+
+    @property
+    def error(self) -> str | None:
+        """If the API failed it, the message of that `APIError`."""
+        replies = (fact for fact in reversed(self._facts) if isinstance(fact, Replied))
+        return next((reply.error for reply in replies), None) if self.status == "failed" else None
 
     @cached_property
     def output(self) -> OutputT:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import UsageError
 from ..tools.tool import Tool, as_tool
 from ..wire.json import JSON
+from .background import WAIT_TYPE
 from .facts import Said, ToolsChanged
 from .state import State
 
@@ -17,31 +18,34 @@ BY_REFERENCE = ("bedrock", "mantle", "vertex")
 
 
 def add(driver: "Driver", functions: Iterable[Any]) -> dict[str, Tool[..., Any]]:
-    state, tools = driver.state, [as_tool(function) for function in functions]
-    known = _definitions(state)
-    for tool in tools:
+    state, added = driver.state, {}
+    known = definitions(state)
+    for tool in map(as_tool, functions):
         if tool.toolset:
             raise UsageError(f"A toolset cannot be added in mid-run; give {tool.name!r} to the agent from the start.")
-        if _bare(known.setdefault(tool.name, tool.definition)) != _bare(tool.definition):
+        if _bare(known.get(tool.name) or added.get(tool.name, tool).definition) != _bare(tool.definition):
             raise UsageError(f"The run already has another tool named {tool.name!r}; give this one a new name.")
-    for tool in tools:
-        driver.calls.tools = {**driver.calls.tools, tool.name: tool}
-        _announce(driver, tool.name, _bare(tool.definition))
-    return {tool.name: tool for tool in tools}
+        added[tool.name] = tool
+    driver.calls.tools = {**driver.calls.tools, **added}
+    declared = {each.get("name") for each in state.tools}
+    loaded = {name for name, each in known.items() if not each.get("defer_loading")}
+    loaded |= {change["tool"].get("name") for change in state.changes}
+    for name, tool in added.items():
+        if name not in loaded or name in state.withdrawn:
+            _announce(driver, name, None if name in declared else _bare(tool.definition))
+    return added
 
 
-def _announce(driver: "Driver", name: str, definition: JSON) -> None:
-    state = driver.state
-    known, reference = _definitions(state).get(name), _block("tool_addition", name)
-    if known and name not in state.withdrawn and (not known.get("defer_loading") or reference in state.changes):
-        return
+def _announce(driver: "Driver", name: str, definition: JSON | None) -> None:
+    """`definition`: None if `tools` has it."""
+    reference = _block("tool_addition", name)
     if not driver.plan.prefix.traits.system_role:  # Such a model binds no thinking, so this costs a cache miss at most.
-        driver.record(ToolsChanged(name, True, declare=None if known else definition))
+        driver.record(ToolsChanged(name, True, declare=definition))
         driver.record(Said(f"The tool {name} is now available."))
-    elif any(each.get("name") == name for each in state.tools):
+    elif definition is None:
         driver.record(ToolsChanged(name, True, reference))
     elif driver.plan.transport.platform in BY_REFERENCE:
-        deferred = {"defer_loading": True} if state.tools else {}  # The API wants one tool that is not.
+        deferred = {"defer_loading": True} if driver.state.tools else {}  # The API wants one tool that is not.
         driver.record(ToolsChanged(name, True, reference, definition | deferred))
     else:
         inline = {"type": "tool_definition", "definition": definition}
@@ -49,17 +53,15 @@ def _announce(driver: "Driver", name: str, definition: JSON) -> None:
 
 
 def remove(driver: "Driver", tools: Iterable[Any]) -> None:
-    state, known = driver.state, _definitions(driver.state)
-    names = [
-        tool if isinstance(tool, str) else tool.name if isinstance(tool, Tool) else as_tool(tool).name for tool in tools
-    ]
+    state, known = driver.state, definitions(driver.state)
+    names = dict.fromkeys(tool if isinstance(tool, str) else as_tool(tool).name for tool in tools)
     for name in names:
         if name not in driver.calls.tools and name not in state.withdrawn:
             raise UsageError(f"The run has no tool named {name!r} to remove.")
-    for name in names:
-        if name in state.withdrawn:
-            continue
-        driver.calls.tools = {key: each for key, each in driver.calls.tools.items() if key != name}
+        if known.get(name, {}).get("type") == WAIT_TYPE:
+            raise UsageError("The API needs the wait tool for the whole run; remove the background tools instead.")
+    driver.calls.tools = {name: tool for name, tool in driver.calls.tools.items() if name not in names}
+    for name in [name for name in names if name not in state.withdrawn]:
         if driver.plan.prefix.traits.system_role and name in known:  # A toolset has no name to refer to.
             driver.record(ToolsChanged(name, False, _block("tool_removal", name)))
         else:
@@ -67,9 +69,9 @@ def remove(driver: "Driver", tools: Iterable[Any]) -> None:
             driver.record(Said(f"The tool {name} is no longer available. Do not call it."))
 
 
-def _definitions(state: State) -> dict[str, JSON]:
-    """By name, those in `tools` and those given in a message."""
-    inline = [change["tool"]["definition"] for change in state.changes if "definition" in change["tool"]]
+def definitions(state: State, changes: int | None = None) -> dict[str, JSON]:
+    """By name, those in `tools` and those given in a message: in any, or in the first so many changes."""
+    inline = [change["tool"]["definition"] for change in state.changes[:changes] if "definition" in change["tool"]]
     return {each["name"]: each for each in (*state.tools, *inline) if "name" in each}
 
 
