@@ -9,6 +9,7 @@ import pytest
 from toolturn import (
     Answer,
     Approve,
+    Context,
     DefinitionError,
     Deny,
     Journal,
@@ -17,6 +18,7 @@ from toolturn import (
     RunIncomplete,
     Tool,
     Toolbox,
+    ToolError,
     UsageError,
     check_history,
     tool,
@@ -291,6 +293,24 @@ async def test_a_waiting_run_is_resumed_as_a_stream(desk):
     assert stream.run.output == "Done."
 
 
+async def test_an_answer_can_be_an_error(desk):
+    run = await desk.decide(await desk.start(REFUND), Answer(ToolError("The bank refused.")))
+    assert (run.calls[0].status, run.calls[0].content) == ("error", "The bank refused.")
+
+
+async def test_forgetting_deps_does_not_use_up_an_approval(desk):
+    @tool(approval=True)
+    def refund(cents: int, ctx: Context[list]) -> None:
+        ctx.deps.append(cents)
+
+    desk.turns, agent = [REFUND], desk.agent([refund])
+    run = await agent.run("Go.", deps=desk.paid)
+    decisions = {run.pending[0].id: Approve()}
+    with pytest.raises(UsageError, match="deps="):
+        await agent.resume(run, decisions=decisions)
+    assert ((await agent.resume(run, decisions=decisions, deps=desk.paid)).status, desk.paid) == ("done", [500])
+
+
 # A deploy between the question and the answer
 
 
@@ -320,6 +340,16 @@ async def test_an_approval_is_bound_to_the_schema_that_was_shown(desk):
         again = await desk.decide(run, Approve(), tools=tools)
         assert (again.reason, desk.paid) == ("approval", [])
     assert ((await desk.decide(again, Approve(), tools=tools)).status, len(desk.paid)) == ("done", 1)
+
+
+async def test_an_approval_holds_whatever_order_a_set_gives_the_schema(desk):
+    def tools(order):  # As `list(a_set)` differs from one process to the next.
+        properties = {"cents": {"type": "integer"}, "currency": {"enum": order(["EUR", "USD"])}}
+        schema = {"type": "object", "properties": properties, "required": order(["cents", "currency"])}
+        return [Tool.from_definition({"name": "refund", "input_schema": schema}, desk.paid.append, approval=True)]
+
+    run = await desk.start(call("refund", cents=500, currency="EUR"), tools=tools(list))
+    assert (await desk.decide(run, Approve(), tools=tools(lambda items: items[::-1]))).status == "done"
 
 
 @pytest.mark.parametrize("way_out", [Deny(), Answer("By hand.")])

@@ -266,6 +266,18 @@ async def test_a_call_is_repeated_with_the_input_that_its_key_was_used_for(where
     assert paid == [7, 7]
 
 
+async def test_an_agent_does_not_finish_the_crashed_run_of_another(path, make_agent):
+    def forecast() -> str: ...
+
+    with FakeAPI(pays_once) as api:
+        agent, paid = make_agent(api, tools=[pay], journal=path), []
+        await agent.run("Pay.", run_id="r", deps=[])
+        cut_off(path, 3)  # The reply is stored, and its call has not started.
+        with pytest.raises(DefinitionError, match="pay"):
+            await make_agent(api, tools=[forecast], journal=path).resume("r", deps=paid)
+        assert ((await agent.resume("r", deps=paid)).status, paid) == ("done", [5])
+
+
 async def test_a_run_id_is_not_reused_for_another_conversation(where, make_agent):
     with FakeAPI(["To Ann.", "To Bob.", "Sent to Ann."]) as api:
         agent = make_agent(api, journal=where)
