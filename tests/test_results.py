@@ -235,6 +235,10 @@ def test_an_int_too_long_for_decimal_keeps_its_value():
     assert int(json.loads(content([10**5000]))[0], 16) == 10**5000
 
 
+def test_a_numpy_number_that_python_has_no_type_for_is_its_text():
+    assert content(pytest.importorskip("numpy").longdouble(1.5)) == "1.5"
+
+
 def test_database_rows_keep_their_column_names():
     database = sqlite3.connect(":memory:")
     database.row_factory = sqlite3.Row

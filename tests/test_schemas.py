@@ -298,3 +298,30 @@ def test_a_schema_without_meaning_is_refused_by_name(schema, message):
 def test_what_is_no_definition(definition):
     with pytest.raises(DefinitionError):
         Tool.from_definition(definition, echo)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^[\w-\.]+@[.-\d]+$", "a-b.c@1-2", "a+b@1"),
+        (r"^/users/{id}/\d{2}$", "/users/{id}/12", "/users/{id}/1"),
+        (r"\A\p{L}[a-c\\]\\Z\Z", "éb\\Z", "éb\\Zx"),
+    ],
+)
+def test_a_pattern_as_javascript_or_python_reads_it(pattern, good, bad):
+    made = raw({"type": "object", "properties": {"a": TEXT | {"pattern": pattern}}})
+    assert accepts(made, {"a": good}) and not accepts(made, {"a": bad})
+    keyed = raw({"type": "object", "patternProperties": {pattern: INT}, "additionalProperties": False})
+    assert accepts(keyed, {good: 1}) and not accepts(keyed, {bad: 1})
+
+
+def test_openapi_components_are_sent_once():
+    properties = {"a": {"$ref": "#/components/schemas/A"}}
+    made = raw({"type": "object", "properties": properties, "components": {"schemas": {"A": INT, "Unused": TEXT}}})
+    assert sent(made) == {"type": "object", "properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": INT}}
+
+
+def test_an_error_names_keys_as_the_model_knows_them():
+    made = raw({"type": "object", "properties": {"$top": INT}, "additionalProperties": False})
+    with pytest.raises(ToolError, match=r"unknown key; expected only top$"):
+        made.validate({"limit": 1})

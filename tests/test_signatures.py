@@ -8,17 +8,19 @@ import functools
 import inspect
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import textwrap
 import typing
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Optional
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, TypeAdapter, create_model
+from typing_extensions import Doc, TypeAliasType
 
 from toolturn import Context, DefinitionError, Tool, ToolError, tool
 from toolturn.tools.tool import as_tool
@@ -50,6 +52,10 @@ class Point:
 class Movie(typing.TypedDict):
     title: str
     year: NotRequired[int]
+
+
+class Sequel(Movie):
+    part: int
 
 
 @dataclasses.dataclass
@@ -144,6 +150,7 @@ def test_a_function_becomes_its_definition_and_stays_a_function():
         (Address, {"street": "Main 1"}, Address(street="Main 1")),
         (Point, {"x": 1}, Point(1.0)),
         (Movie, {"title": "Up"}, {"title": "Up"}),
+        (Sequel, {"title": "Up", "part": 2}, {"title": "Up", "part": 2}),
         (Showing, {"movie": {"title": "Up"}}, Showing({"title": "Up"})),
         (Pair, [1, "a"], Pair(1, "a")),
         (Tree, {"name": "a", "children": [{"name": "b"}]}, Tree(name="a", children=[Tree(name="b")])),
@@ -151,6 +158,8 @@ def test_a_function_becomes_its_definition_and_stays_a_function():
         (tuple[int, str], [1, "a"], (1, "a")),
         (set[int], [1, 2], {1, 2}),
         (Sequence[str], ["a"], ["a"]),
+        (Iterable[Color] | None, ["red"], [Color.RED]),
+        (typing.LiteralString, "a", "a"),
         (dt.date, "2026-01-31", dt.date(2026, 1, 31)),
         (dt.datetime, "2026-01-31T10:00:00", dt.datetime(2026, 1, 31, 10)),
         (dt.timedelta, "PT1H", dt.timedelta(hours=1)),
@@ -604,3 +613,104 @@ def test_a_tool_of_json_types_does_not_import_pydantic():
         print(tool(f).validate({"a": "", "b": "[1]"}), "pydantic" in sys.modules)
     """
     assert in_new_process(code) == "{'a': '', 'b': [1], 'c': 'x'} False\n"
+
+
+def test_an_iterable_is_checked_before_the_tool_runs():
+    with pytest.raises(ToolError, match=r"x\[1\]"):
+        taking(Iterable[dt.date]).validate({"x": ["2026-01-31", "2026-02-31"]})
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [Annotated[dt.date, "When."], Annotated[dt.date, "When."] | None, Annotated[int, Doc("When."), Field(ge=0)]],
+    ids=str,
+)
+def test_a_description_in_annotated_is_sent_wherever_it_stands(hint):
+    assert properties(taking(hint))["x"]["description"] == "When."
+    for holder in (
+        create_model("Holder", day=(hint, ...)),
+        dataclasses.make_dataclass("Holder", [("day", hint)]),
+        typing.TypedDict("Holder", {"day": NotRequired[hint]}),
+    ):
+        assert properties(taking(holder))["x"]["properties"]["day"]["description"] == "When."
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_numbered_members_and_positions_keep_their_names(strict):
+    priority = taking(enum.Enum("Priority", "LOW HIGH"), strict=strict)
+    assert properties(priority)["x"]["description"] == "(Expected: 1 for LOW; 2 for HIGH.)"
+    place = str(properties(taking(NamedTuple("Place", [("longitude", float), ("latitude", float)]), strict=strict)))
+    assert place.index("longitude") < place.index("latitude")
+
+
+def test_the_mask_of_a_secret_is_not_offered_as_its_default():
+    assert "*" not in str(taking(SecretStr, SecretStr("hunter2")).definition)
+    assert "*" not in str(taking(create_model("Login", key=(SecretStr, SecretStr("hunter2")))).definition)
+
+
+def test_a_default_is_converted_if_its_field_says_so():
+    assert call(taking(dt.date, Field("2026-01-31", validate_default=True))) == dt.date(2026, 1, 31)
+
+
+@pytest.mark.parametrize(
+    ("hint", "default", "fix"),
+    [
+        (list[int], Field(default_factory=lambda data: []), "default to None"),
+        (Annotated[list[int], Field(default_factory=list)], None, "both default and default_factory"),
+        (str, Field(pattern="^(?!x)"), r"look-around.*re\.compile"),
+    ],
+)
+def test_a_field_that_cannot_work_is_refused_with_the_fix(hint, default, fix):
+    with pytest.raises(DefinitionError, match=f"'function', parameter 'x'.*{fix}"):
+        taking(hint, default)
+
+
+def test_a_compiled_pattern_may_look_ahead():
+    made = taking(Annotated[str, Field(pattern=re.compile("^(?!x)"))])
+    assert call(made, x="a") == "a"
+    with pytest.raises(ToolError, match="pattern"):
+        call(made, x="x")
+
+
+def test_a_decorator_that_needs_positions_gets_them():
+    def subtract(a: int, b: int = 1):
+        return a - b
+
+    for wrapped in (functools.wraps(subtract)(lambda *args: subtract(*args)), functools.singledispatch(subtract)):
+        assert call(tool(wrapped), b=2, a=5) == 3
+        assert call(tool(functools.partial(wrapped, 5))) == 4
+
+
+def test_an_alias_may_stand_for_a_context_or_carry_a_description():
+    assert taking(TypeAliasType("Ctx", Context[dict])).takes_context
+    assert properties(taking(TypeAliasType("Sku", Annotated[str, "As printed."])))["x"]["description"] == "As printed."
+
+
+def test_an_object_that_yields_is_refused():
+    class Feed:
+        async def __call__(self):
+            yield 1
+
+    with pytest.raises(DefinitionError, match="'Feed' is a generator"):
+        tool(Feed())
+
+
+@pytest.mark.parametrize(
+    ("docstring", "kept"),
+    [
+        ("Find.\n\nArgs:\n    x: What.\n    https://example.com/syntax", "https://example.com/syntax"),
+        ("Find.\n\nFields:\n    id: The key.\n\nArgs:\n    x: What.", "id: The key."),
+        ("Find.\n\nParameters\n---\nx : str\n    What.\n\nWARNING: this is billed.", "WARNING: this is billed."),
+        (
+            "Find.\n\nParameters\n---\nx\n    What.\n\nReturns\n---\nlist of str\n\nNever call twice.",
+            "Never call twice.",
+        ),
+    ],
+)
+def test_prose_beside_a_section_is_kept(docstring, kept):
+    def find(x: str): ...
+
+    find.__doc__ = docstring
+    made = tool(find)
+    assert " ".join(made.definition["description"].split()).replace("Fields: ", "") == f"Find. {kept}"
+    assert properties(made)["x"]["description"] == "What."

@@ -191,3 +191,24 @@ def test_an_output_that_strict_would_narrow_is_asked_for_in_words(hint, text, va
 def test_what_cannot_be_an_output(hint):
     with pytest.raises(DefinitionError, match="output="):
         Output(hint)
+
+
+@pytest.mark.parametrize(
+    ("given", "groups"),
+    [
+        ({"type": ["string", "null"], "enum": ["a", None]}, {"string": ["a"], "null": [None]}),
+        ({"type": ["string", "null"], "enum": ["a"]}, {"string": ["a"]}),
+        ({"type": "string", "enum": ["a", None]}, {"string": ["a"]}),
+        ({"type": "integer", "enum": [1, 2.0, 2.5]}, {"integer": [1, 2.0]}),
+        ({"enum": [1, 2.5, "all", True]}, {"number": [1, 2.5], "string": ["all"], "boolean": [True]}),
+    ],
+)
+def test_an_enum_stands_beside_one_type_that_all_its_values_have(given, groups):
+    x = raw({"type": "object", "properties": {"x": given}}).definition["input_schema"]["properties"]["x"]
+    assert {member["type"]: member["enum"] for member in x.get("anyOf", [x])} == groups
+
+
+def test_the_rules_know_that_an_enum_cannot_have_a_list_of_types():
+    x = {"type": ["string", "null"], "enum": ["a", None]}
+    (problem,) = check_output_schema({"type": "object", "properties": {"x": x}, "additionalProperties": False})
+    assert "does not match declared type" in problem.message

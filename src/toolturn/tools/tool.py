@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from ..errors import DefinitionError, ToolError
+from ..wire.definitions import check_definition
 from ..wire.json import JSON, plain
 from .arguments import Checker
 from .arguments.aliases import tool_name
@@ -202,12 +203,8 @@ class Tool(Generic[P, R]):
         definition.update((key, options[key]) for key in _SENT if options.get(key) is not None)
         sent: JSON = plain(definition)
         if "input_examples" in sent or "allowed_callers" in sent:  # The rest is legal by construction.
-            from ..wire.definitions import check_definition
-
             for problem in check_definition(sent, "definition"):
-                raise DefinitionError(
-                    f"the API would refuse it at {problem.path} ({problem.message}); change that option"
-                )
+                raise DefinitionError(f"the API would refuse it ({problem}); change that option")
         return sent
 
     def _sent_schema(self) -> JSON:

@@ -4,6 +4,7 @@ Every rewrite goes through here, so none can take a property, a default or an ex
 """
 
 from collections.abc import Callable, Iterator
+from types import NoneType
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +17,13 @@ DIRECT = {
     *("not", "if", "then", "else", "propertyNames", "additionalProperties", "unevaluatedProperties"),
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"),
 }
+LIMITS = {
+    *("const", "enum", "format", "pattern", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum"),
+    *("exclusiveMaximum", "multipleOf", "minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties"),
+    *("not", "propertyNames", "dependentRequired"),
+}
+"""The keywords that each, by itself, rule out some values of a type."""
+SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 DEFS = "#/$defs/"
 MAX_DEPTH = 64
 """How deep a value may nest. A schema takes two levels to describe one, so it may go twice as deep."""
@@ -40,6 +48,17 @@ def rewrite(schema: JSON, change: Callable[[JSON], Any]) -> Any:
     return change(map_children(schema, lambda child: rewrite(child, change)))
 
 
+def children(schema: JSON) -> Iterator[tuple[str, JSON]]:
+    """Each schema directly inside, with the way to it, such as `properties.city`."""
+    for key, value in schema.items():
+        if key in DIRECT and isinstance(value, dict):
+            yield key, value
+        elif (key in DIRECT and isinstance(value, list)) or (key in BY_NAME and isinstance(value, dict)):
+            for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(child, dict):
+                    yield f"{key}.{name}", child
+
+
 def nodes(schema: JSON) -> list[JSON]:
     """Every schema in the tree, outermost first."""
     found = [schema]
@@ -51,7 +70,7 @@ def nodes(schema: JSON) -> list[JSON]:
 def resolve(root: Any, ref: str) -> Any:
     """What a reference such as `#/$defs/Order` points at. Raises `LookupError` if nothing."""
     for step in unquote(ref).split("/")[1:]:
-        if isinstance(root, list) and step.isdigit():
+        if isinstance(root, list) and step.isdecimal():
             root = root[int(step)]
         elif isinstance(root, dict):
             root = root[step.replace("~1", "/").replace("~0", "~")]

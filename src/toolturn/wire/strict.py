@@ -2,58 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import unquote
+from contextlib import suppress
 
 from .json import JSON
+from .schemas import children, nodes, resolve
 
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
 
-_MAPS = ("properties", "patternProperties", "dependentSchemas")
-_LIBRARIES = ("$defs", "definitions")
-_NESTED = (
-    *("items", "prefixItems", "additionalProperties", "propertyNames", "contains", "unevaluatedItems"),
-    *("unevaluatedProperties", "anyOf", "allOf", "oneOf", "not", "if", "then", "else"),
-)
 _UNSUPPORTED = (
     *("oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "maxItems", "uniqueItems", "contains", "minContains", "maxContains"),
 )
 _REGEX_TOKEN = re.compile(r"(\\[1-9bBk]|\(\?<?[=!]|\(\?P=)|\\.|\[(?:\\.|[^\]\\])*\]?", re.DOTALL)
-
-
-def _children(schema: JSON, maps: tuple[str, ...]) -> Iterator[tuple[str, JSON]]:
-    for key, value in schema.items():
-        named: Any = ()
-        if key in maps and isinstance(value, dict):
-            named = value.items()
-        elif key in _NESTED and isinstance(value, list):
-            named = enumerate(value)
-        elif key in _NESTED and isinstance(value, dict):
-            yield key, value
-        yield from ((f"{key}.{name}", child) for name, child in named if isinstance(child, dict))
-
-
-def walk(schema: JSON) -> Iterator[tuple[str, JSON]]:
-    """The schema and each schema in it, with its path from the root, such as `.properties.city`."""
-    stack = [("", schema)]
-    while stack:
-        path, node = stack.pop()
-        yield path, node
-        stack += reversed([(f"{path}.{step}", child) for step, child in _children(node, _MAPS + _LIBRARIES)])
-
-
-def _resolve(root: JSON, ref: Any) -> Any:
-    """What a local JSON pointer names, or None."""
-    if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
-        return None
-    node: Any = root
-    for step in unquote(ref).split("/")[1:]:
-        if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
-            node = node[int(step)]
-        else:
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
 
 
 def is_recursive(root: JSON) -> bool:
@@ -68,16 +28,18 @@ def is_recursive(root: JSON) -> bool:
             on_path[id(node)] = False
         elif id(node) not in on_path:
             on_path[id(node)] = True
-            stack += [(node, False), *((child, True) for _, child in _children(node, _MAPS))]
-            if isinstance(target := _resolve(root, node.get("$ref")), dict):
-                stack.append((target, True))
+            inner = [child for step, child in children(node) if not step.startswith(("$defs.", "definitions."))]
+            if isinstance(ref := node.get("$ref"), str) and ref.partition("/")[0] == "#":
+                with suppress(LookupError):
+                    inner.append(resolve(root, ref))
+            stack += [(node, False), *((child, True) for child in inner if isinstance(child, dict))]
     return False
 
 
 def count_parameters(schema: JSON) -> tuple[int, int]:
     """How many properties, at any depth, are optional, and how many have a union type."""
     optional = unions = 0
-    for _, node in walk(schema):
+    for node in nodes(schema):
         properties, required = node.get("properties"), node.get("required")
         if isinstance(properties, dict):
             optional += len(properties.keys() - (map(str, required) if isinstance(required, list) else ()))
@@ -92,7 +54,9 @@ def outside_subset(schema: JSON) -> Iterator[tuple[str, str]]:
     """Each path at which a valid schema leaves the subset, and how."""
     if is_recursive(schema):
         yield "", "Recursive schemas are not supported"
-    for path, node in walk(schema):
+    placed = [("", schema)]
+    for path, node in placed:
+        placed += [(f"{path}.{step}", child) for step, child in children(node)]
         yield from ((path, reason) for reason in _reasons(node))
 
 
@@ -110,6 +74,8 @@ def _reasons(node: JSON) -> Iterator[str]:
         yield "'anyOf' is not supported beside 'type' or 'properties'"
     if any(isinstance(value, dict | list) for value in [*node.get("enum", ()), node.get("const")]):
         yield "'enum' and 'const' support only strings, numbers, booleans and null"
+    if isinstance(kind, list) and node.get("enum"):
+        yield f"Enum value {node['enum'][0]!r} does not match declared type '{kind}'"
     if not node.get("$ref", "#").startswith("#"):
         yield "External '$ref' is not supported"
     if any(_REGEX_TOKEN.findall(node.get("pattern", ""))):

@@ -67,9 +67,7 @@ class Checker:
         return ToolError(clean("\n".join([title, *lines])))
 
     def _place(self, path: tuple[str | int, ...]) -> str:
-        steps = (
-            f"[{step}]" if isinstance(step, int) else "." + _key(self.aliases.sent.get(step, step)) for step in path
-        )
+        steps = (f"[{step}]" if isinstance(step, int) else "." + _key(self.aliases.known(step)) for step in path)
         return cut("".join(steps).removeprefix("."), 300) or "(top level)"
 
     def _fits(self, value: Any, schema: Any, *keywords: str) -> bool:
@@ -95,11 +93,7 @@ def _copy(input: Any) -> Any:
         if len(data) > MAX_BYTES:
             raise ToolError(f"Invalid input: it is larger than {MAX_BYTES:,} bytes. Send less at a time.")
         value = decode(data)
-        if (
-            len(data) > 2 * MAX_DEPTH
-            and data.count(b"[") + data.count(b"{") > MAX_DEPTH
-            and nests_deeper(value, MAX_DEPTH)
-        ):
+        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and nests_deeper(value, MAX_DEPTH):
             raise RecursionError
     except RecursionError:
         raise ToolError(f"Invalid input: it nests deeper than {MAX_DEPTH} levels. Send something flatter.") from None

@@ -7,16 +7,14 @@ import re
 from typing import Any
 
 from ...errors import ToolError
+from ...wire.definitions import NAME, PROPERTY_KEY
 from ...wire.json import JSON
 from ...wire.schemas import in_place, item_schema, map_children, nodes
-
-_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
-_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 def tool_name(name: str) -> str:
     # A tool cannot know its neighbours, so only the digest keeps `a.b` from `a_b`.
-    return name if _NAME.fullmatch(name) else _with_digest(_readable(name, _NAME), name)
+    return name if NAME.fullmatch(name) else _with_digest(_readable(name, NAME), name)
 
 
 def _readable(name: str, legal: re.Pattern[str]) -> str:
@@ -39,15 +37,19 @@ class Aliases:
         self._original = whole
         self.sent: dict[str, str] = {}
         objects = nodes(shown)
-        illegal = {key for node in objects for key in node.get("properties", ()) if not _KEY.fullmatch(key)}
+        illegal = {key for node in objects for key in node.get("properties", ()) if not PROPERTY_KEY.fullmatch(key)}
         names = {name for node in objects for name in _keys(node)} if illegal else set()
         for key in sorted(illegal):
-            alias = _readable(key, _KEY)
-            while alias in names or not _KEY.fullmatch(alias):
+            alias = _readable(key, PROPERTY_KEY)
+            while alias in names or not PROPERTY_KEY.fullmatch(alias):
                 alias = _with_digest(alias, key + alias)
             names.add(alias)
             self.sent[key] = alias
         self.schema: JSON = self._rename_schema(shown) if self.sent else shown
+
+    def known(self, key: str) -> str:
+        """The key as the model knows it."""
+        return self.sent.get(key, key)
 
     def back(self, value: Any, schema: JSON) -> Any:
         """The value of that part of the schema, with the original keys."""
@@ -58,9 +60,7 @@ class Aliases:
         return self._rename(value, [self._original], self.sent) if self.sent else value
 
     def _rename_schema(self, before: JSON) -> JSON:
-        def sent(key: str) -> str:
-            return self.sent.get(key, key)
-
+        sent = self.known
         node = map_children(before, self._rename_schema)
         for keyword in ("default", "const"):
             if keyword in node:
@@ -96,7 +96,7 @@ class Aliases:
         for key, item in value.items():
             new = names[key] if key in names and not declared.isdisjoint((key, names[key])) else key
             if new in out:
-                raise ToolError(f"Invalid input: {self.sent.get(new, new)} was given twice, under two spellings.")
+                raise ToolError(f"Invalid input: {self.known(new)} was given twice, under two spellings.")
             original = key if names is self.sent else new
             out[new] = self._rename(item, [s for node in found for s in _member(node, original)], names)
         return out

@@ -1,9 +1,8 @@
 """Schemas and values in a few words, for error results and for the constraints that a description has to carry."""
 
-import json
 from typing import Any
 
-from ...wire.json import JSON
+from ...wire.json import JSON, encode
 from ...wire.schemas import resolve, types_of
 
 DATE = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
@@ -33,7 +32,7 @@ _PHRASES = {
 
 
 def compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return encode(value).decode()
 
 
 def cut(text: str, size: int) -> str:

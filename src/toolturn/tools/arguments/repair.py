@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...wire.json import JSON, decode
-from ...wire.schemas import MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
+from ...wire.schemas import LIMITS, MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
 from .aliases import Aliases
 from .phrases import compact, constraint, cut, describe, expectation
 
@@ -16,12 +16,6 @@ MAX_PROBLEMS = 20
 MAX_REPAIRS = 50_000
 OWN_CHECK = "x-own-check"
 """Marks a field whose validator in the user's code has the last word."""
-
-_LIMITS = {
-    *("const", "enum", "format", "pattern", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum"),
-    *("exclusiveMaximum", "multipleOf", "minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties"),
-    *("not", "propertyNames", "dependentRequired"),
-}
 
 
 class Problem(NamedTuple):
@@ -120,7 +114,7 @@ class Repair:
             else:
                 parts += [(key, part) for part in found or [schema.get("additionalProperties", True)]]
         value, inside = self._parts(value, parts, depth)
-        return value, problems + _unknown(unknown, [*properties, *schema.get("patternProperties", ())]) + inside
+        return value, problems + self._unknown(unknown, [*properties, *schema.get("patternProperties", ())]) + inside
 
     def _parts(self, value: Any, parts: Iterable[tuple[Any, Any]], depth: int) -> Mended:
         out, problems = value, []
@@ -156,7 +150,7 @@ class Repair:
         return Problem((), f"expected {cut(expectation(schema, self._root), 400)}, got {describe(value)}", True)
 
     def _limits(self, value: Any, schema: JSON) -> list[Problem]:
-        groups: list[tuple[str, ...]] = [(keyword,) for keyword in schema if keyword in _LIMITS]
+        groups: list[tuple[str, ...]] = [(keyword,) for keyword in schema if keyword in LIMITS]
         groups += [tuple(k for k in ("contains", "minContains", "maxContains") if k in schema)] * ("contains" in schema)
         return [
             Problem(
@@ -173,12 +167,13 @@ class Repair:
             return []
         known = [key for node in in_place(self._root, [schema]) for key in node.get("properties", ())]
         unknown = [key for key in value if key not in known] if isinstance(value, dict) else []
-        return _unknown(unknown, known) or [Problem((), "has keys or items that its schema does not allow together")]
+        return self._unknown(unknown, known) or [Problem((), "has keys or items that are not allowed together")]
 
-
-def _unknown(keys: list[str], known: list[str]) -> list[Problem]:
-    hint = f"; expected only {cut(', '.join(known), 400)}" if known else "; expected no keys"
-    return [Problem((key,), "unknown key" + hint * (at == 0)) for at, key in enumerate(keys[: MAX_PROBLEMS + 1])]
+    def _unknown(self, keys: list[str], known: list[str]) -> list[Problem]:
+        hint = (
+            f"; expected only {cut(', '.join(map(self._aliases.known, known)), 400)}" if known else "; expected no keys"
+        )
+        return [Problem((key,), "unknown key" + hint * (at == 0)) for at, key in enumerate(keys[: MAX_PROBLEMS + 1])]
 
 
 def _parsed(text: str, depth: int) -> Any:

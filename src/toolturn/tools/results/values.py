@@ -161,8 +161,8 @@ class Renderer:
         if hasattr(kind, "tolist") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
             value = value.astype(str)  # NumPy would list fine-grained times as bare integers.
         for export in _EXPORTS:
-            if hasattr(kind, export):
-                return self.data(getattr(value, export)())
+            if hasattr(kind, export) and type(exported := getattr(value, export)()) is not kind:
+                return self.data(exported)
         return self._collection(value)
 
     def _content(self, value: Any) -> Any:

@@ -13,7 +13,7 @@ import jsonschema_rs
 
 from ...errors import DefinitionError
 from ...wire.json import JSON
-from ...wire.schemas import DEFS, beside, map_children, nodes, resolve
+from ...wire.schemas import BY_NAME, DEFS, DIRECT, LIMITS, beside, map_children, nodes, resolve
 from ..arguments import compile_schema
 
 _DRAFTS = {
@@ -38,6 +38,8 @@ _SPENT = {
 _REFS = ("$ref", "$dynamicRef", "$recursiveRef")
 _NOTES = ("title", "description", "default", "examples")
 _MAX_UNFOLDED = 10_000
+_REGEX_PART = re.compile(r"\\[pPux]\{\w*=?\w*\}|\\.|\[(?:\\.|[^\]\\])*\]?|\{[\d,]+\}|[{}]", re.DOTALL)
+_CLASS_PART = re.compile(r"(\\[wdsWDS])-|-(?=\\[wdsWDS])|(\\.)", re.DOTALL)
 _BASE = "https://schema.invalid/root"
 
 
@@ -67,6 +69,7 @@ class _Upgrade:
         self._names: dict[int, str] = {}
         self._targets: list[tuple[str, Any]] = []
         self._taken: set[str] = set()
+        self._libraries: set[str] = set()
 
     def result(self) -> JSON:
         if not isinstance(self._root, dict):
@@ -75,6 +78,7 @@ class _Upgrade:
         out = self._convert(self._root)
         # Converting a target may find more of them.
         defs = {name: self._convert(node) if isinstance(node, dict) else node for name, node in self._targets}
+        out = {key: value for key, value in out.items() if key not in self._libraries}
         if defs:
             out["$defs"] = defs
         compile_schema(out)
@@ -110,7 +114,7 @@ class _Upgrade:
             and (value is not None or key in ("const", "default"))
             and (not self._alone(node) or key == "$ref" or key in _NOTES)
         }
-        out = map_children(_modern(kept), self._convert)
+        out = map_children(_modern(kept if self._draft else _with_exact_patterns(kept)), self._convert)
         for keyword in _REFS:
             if keyword in kept:
                 del out[keyword]
@@ -156,6 +160,8 @@ class _Upgrade:
             raise DefinitionError(f"$ref {ref!r} points at no schema; define it, or correct the reference")
         if isinstance(target, dict) and id(target) not in self._bases:  # Under a key that is no keyword.
             self._index(target, uri)
+            if self._by_uri[uri] is self._root:  # Such as OpenAPI's `components`: it would be sent twice.
+                self._libraries |= {fragment.split("/")[1]} - DIRECT - BY_NAME - LIMITS
         return target
 
 
@@ -199,6 +205,21 @@ def _modern(node: JSON) -> JSON:
     if not isinstance(node.get("examples", []), list):
         node["examples"] = [node["examples"]]
     return _with_required(node)
+
+
+def _with_exact_patterns(node: JSON) -> JSON:
+    r"""Respells what JavaScript or Python lets pass in a pattern and JSON Schema does not: `[\w-.]`, `{id}`, `\Z`."""
+
+    def exact(part: re.Match[str]) -> str:
+        if part[0].startswith("["):
+            return _CLASS_PART.sub(lambda found: found[2] or (found[1] or "") + r"\-", part[0])
+        return {r"\Z": "$", "{": r"\{", "}": r"\}"}.get(part[0], part[0])
+
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = _REGEX_PART.sub(exact, node["pattern"])
+    if isinstance(patterns := node.get("patternProperties"), dict):
+        node["patternProperties"] = {_REGEX_PART.sub(exact, key): inner for key, inner in patterns.items()}
+    return node
 
 
 def _with_required(node: JSON) -> JSON:

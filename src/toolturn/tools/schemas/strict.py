@@ -9,23 +9,20 @@ import re
 from typing import Any
 
 from ...wire.json import JSON
-from ...wire.schemas import BY_NAME, DEFS, DIRECT, in_place, resolve, types_of, used_defs
+from ...wire.schemas import BY_NAME, DEFS, DIRECT, LIMITS, SCALARS, in_place, resolve, types_of, used_defs
+from ...wire.strict import FORMATS
 from ..arguments.phrases import constraint, with_notes
-from ..signatures.hints import JSON_TYPES
 from .root import joined, merged
 
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
 _KEPT = {"type", "description", "title", "default", "required"}
-_MOVED = {
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
-    *("pattern", "format", "minItems", "maxItems", "uniqueItems", "contains", "minContains", "maxContains"),
-    *("minProperties", "maxProperties", "propertyNames", "dependentRequired", "dependentSchemas", "prefixItems"),
-    *("enum", "const", "not", "if", "then", "else", "examples", "contentEncoding", "contentMediaType"),
+_MOVED = LIMITS | {
+    *("contains", "minContains", "maxContains", "dependentSchemas", "prefixItems", "if", "then", "else"),
+    *("examples", "contentEncoding", "contentMediaType"),
 }
 _MAX_NODES = 50_000
 _CHECKS = {"type", "required"} | _MOVED | DIRECT | BY_NAME
 _NOTES = ("description", "title", "default")
-_TYPE_OF = JSON_TYPES | {list: "array", dict: "object"}
+_TYPE_OF = SCALARS | {list: "array", dict: "object"}
 # Backreferences, word boundaries and other unusual escapes; lookaround and flags; counts of 100 or more.
 _COMPLEX = re.compile(r"\\[1-9A-CE-RT-VX-Zbkpz]|\(\?[^:]|\{\d*,?\d{3}|\{\d{3}")
 
@@ -62,6 +59,12 @@ class _Strict:
             return self._union(node, path)
         out = {key: value for key, value in node.items() if key in _KEPT or _is_enforced(key, value)}
         types = types_of(node) or _evident_types(node)
+        if "enum" in out:  # The API wants one type beside an enum, and every value to be of it.
+            groups = _by_type(out["enum"], types)
+            if len(groups) != 1:
+                rest = {key: value for key, value in node.items() if key not in ("type", "enum")}
+                return self._union(rest | {"anyOf": [{"type": t, "enum": enum} for t, enum in groups.items()]}, path)
+            types, out["enum"] = list(groups), groups.popitem()[1]
         if not types:
             raise _refusal(path, "may be any value", "give it a type")
         out["type"] = types[0] if len(types) == 1 else types
@@ -138,7 +141,7 @@ class _Strict:
 def _is_enforced(keyword: str, value: Any) -> bool:
     match keyword:
         case "format":
-            return value in _FORMATS
+            return value in FORMATS
         case "minItems":
             return value in (0, 1)
         case "pattern":
@@ -146,6 +149,18 @@ def _is_enforced(keyword: str, value: Any) -> bool:
         case "enum" | "const":
             return not any(isinstance(item, dict | list) for item in (value if keyword == "enum" else [value]))
     return False
+
+
+def _by_type(values: list[Any], types: list[str]) -> dict[str, list[Any]]:
+    """The values that are of one of these types."""
+    groups: dict[str, list[Any]] = {}
+    for value in values:
+        name = SCALARS[type(value)]
+        if name in ("integer", "number"):
+            name = "number" if "number" in types or value % 1 else "integer"
+        if name in types:
+            groups.setdefault(name, []).append(value)
+    return groups
 
 
 def _evident_types(node: JSON) -> list[str]:

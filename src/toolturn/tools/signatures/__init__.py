@@ -18,7 +18,7 @@ from ..arguments import Checker
 from ..context import Context
 from . import docstrings
 from .functions import Function
-from .hints import Shape, jsonable, lean, or_null, plain_shape, shape_of, shown_and_checked
+from .hints import Shape, jsonable, lean, note_in, or_null, plain_shape, shape_of, shown_and_checked
 
 
 class Signature:
@@ -34,11 +34,11 @@ class Signature:
             raise DefinitionError(f"{label} is a class; pass an instance, or a function that takes it")
         if function.is_generator:
             raise DefinitionError(f"{label} is a generator; return its result, and report steps with Context.progress")
-        parsed = [docstrings.parse(text) for text in dict.fromkeys(function.docstrings)]
+        parsed = [docstrings.parse(text, of_class=False) for text in dict.fromkeys(function.docstrings)]
         self.description = parsed[0][0]
         described = {key: text for _, texts in reversed(parsed) for key, text in texts.items()}
         self._contexts: list[str] = []
-        self._positional = [p.name for p in function.parameters if p.kind is Parameter.POSITIONAL_ONLY]
+        self._positional = function.positional()
         self._defaults: dict[str, Callable[[], Any]] = {}
         self._renamed: dict[str, str] = {}
         self._shapes: dict[str, Shape] = {}
@@ -85,6 +85,7 @@ class Signature:
             self._contexts.append(key)
             return
         keywords: JSON = {}
+        note, info = note_in(hint), None
         if _uses_field(hint, default):
             from .models import split_field
 
@@ -100,13 +101,15 @@ class Signature:
         if default is None and not _takes_null(shape.schema):  # As in `limit: int = None`.
             shape = or_null(shape)
         schema = self._adopt(shape) | keywords
-        if description:
+        if description := note or description:
             schema.setdefault("description", description)
         if default is not Parameter.empty:
             self._defaults[key] = _fresh(default)
             if default is not None:
                 with suppress(ValueError):  # A sentinel, say: the model need not see it.
                     schema["default"] = jsonable(default)
+        if info and info.validate_default and (convert := shape.convert) and (make := self._defaults.get(key)):
+            self._defaults[key] = lambda: convert(jsonable(make()))
         self._properties[key] = schema
         if shape.convert:
             self._shapes[key] = shape

@@ -13,10 +13,10 @@ _FIELD = re.compile(
     r"[:@](?:(?:param(?:eter)?|arg(?:ument)?|key(?:word)?|[ic]?var) (?:[^:]* )?(?P<name>\w+)"
     r"|(?:r?type|vartype|returns?|yields?|raises?)\b[^:]*)\s*:(?P<text>.*)"
 )
-_ENTRY = re.compile(r"(?:[-*] )?[`*]*(?P<names>\w+(?:, *\w+)*)[`*]*\s*(?:\(.*?\)\s*)?(?::|-+ |$)(?P<text>.*)")
+_ENTRY = re.compile(r"(?:[-*] )?[`*]*(?P<names>\w+(?:, *\w+)*)[`*]*\s*(?:\(.*?\)\s*)?(?::(?!//)|-+ |$)(?P<text>.*)")
 
 
-def parse(docstring: str | None) -> tuple[str, dict[str, str]]:
+def parse(docstring: str | None, *, of_class: bool = True) -> tuple[str, dict[str, str]]:
     """The description, and the text for each parameter or attribute."""
     if not docstring:
         return "", {}
@@ -31,7 +31,7 @@ def parse(docstring: str | None) -> tuple[str, dict[str, str]]:
             end = _block_end(lines, at)
             if field["name"]:
                 described[field["name"]] = _join([field["text"], *lines[at + 1 : end]])
-        elif title and (numpy or title["colon"]):
+        elif title and (numpy or title["colon"]) and (of_class or not line.lower().startswith("fields")):
             end = _section_end(lines, at, numpy)
             if title["names"]:
                 prose += _read_entries(lines[at + 1 + numpy : end], numpy, described)
@@ -61,9 +61,16 @@ def _block_end(lines: list[str], start: int) -> int:
     return end
 
 
+def _ends_numpy(lines: list[str], at: int) -> bool:
+    """Whether a title stands here, or a paragraph: some words after a gap, with nothing indented under them."""
+    words = lines[at].split()
+    alone = not lines[at - 1].strip() and not _indent(lines[at]) and _block_end(lines, at) == at + 1
+    return _is_underlined(lines, at) or (alone and len(words) > 2 and ":" not in words)
+
+
 def _section_end(lines: list[str], start: int, numpy: bool) -> int:
     if numpy:
-        return next((at for at in range(start + 2, len(lines)) if _is_underlined(lines, at)), len(lines))
+        return next((at for at in range(start + 2, len(lines)) if _ends_numpy(lines, at)), len(lines))
     end = _block_end(lines, start)
     if end == start + 1:  # The entries are not indented: they run to the next gap or title.
         while end < len(lines) and lines[end].strip() and not _TITLE.fullmatch(lines[end].strip()):

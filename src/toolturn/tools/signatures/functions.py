@@ -11,6 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from ...errors import DefinitionError
 from ..context import Context
+from .hints import unaliased
 
 
 def layers(function: Any) -> list[Any]:
@@ -60,7 +61,7 @@ class Function:
             vars(layer).get("__doc__") if isinstance(layer, functools.partial) else layer.__doc__ for layer in found
         )
         self.docstrings = [doc for doc in docs if isinstance(doc, str)] or [_inherited_doc(found)]
-        self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        self.is_generator = any(map(_yields, (function, type(function).__call__)))
         try:
             signature = inspect.signature(function.__func__ if isinstance(function, classmethod) else function)
         except (TypeError, ValueError):  # Some built-ins do not say.
@@ -73,6 +74,12 @@ class Function:
         )
         self.is_method = in_class and bool(parameters) and parameters[0].name in ("self", "cls")
         self.parameters = parameters[self.is_method :]
+
+    def positional(self) -> list[str]:
+        """The parameters to pass by position: those that must be, or all if a decorator takes no keywords."""
+        wrappers = (layer for layer in self._layers[:-1] if type(layer) is FunctionType)
+        last = Parameter.POSITIONAL_OR_KEYWORD if any(map(_needs_positions, wrappers)) else Parameter.POSITIONAL_ONLY
+        return [parameter.name for parameter in self.parameters if parameter.kind <= last]
 
     @functools.cached_property
     def names(self) -> dict[str, Any]:
@@ -126,6 +133,15 @@ class Function:
             return head in ("Context", "toolturn.Context")
 
 
+def _yields(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _needs_positions(wrapper: FunctionType) -> bool:
+    stars = wrapper.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return stars == inspect.CO_VARARGS or hasattr(wrapper, "dispatch")  # The latter is `singledispatch`.
+
+
 def _types_in(names: Any) -> dict[str, Any]:
     """Without the methods: one called `list` or `date` would hide the type from those defined after it."""
     return {
@@ -138,6 +154,7 @@ def _inherited_doc(found: list[Any]) -> str:
 
 
 def _is_context(hint: Any) -> bool:
+    hint = unaliased(hint)
     origin = get_origin(hint) or hint
     if origin is Annotated:
         return _is_context(get_args(hint)[0])

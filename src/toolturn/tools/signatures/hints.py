@@ -9,16 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
 
 from ...wire.json import JSON, encode
-from ...wire.schemas import DEFS, nodes, rewrite, types_of
+from ...wire.schemas import DEFS, SCALARS, nodes, rewrite, types_of
 from ..arguments.phrases import DATE
 from ..arguments.repair import OWN_CHECK, Problem
 
 Convert = Callable[[Any], Any] | None
-
-JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 
 
 @dataclass(slots=True)
@@ -70,9 +68,10 @@ def shape_of(hint: Any, names: Mapping[str, Any]) -> Shape:
 def plain_shape(hint: Any) -> Shape | None:
     if hint is Any or hint is object:
         return Shape({})
-    if isinstance(hint, type) and hint in JSON_TYPES:
+    hint = str if hint is LiteralString else hint
+    if isinstance(hint, type) and hint in SCALARS:
         # JSON has one kind of number: 2.0 is a valid integer, and 2 a valid float.
-        return Shape({"type": JSON_TYPES[hint]}, hint if hint in (int, float) else None)
+        return Shape({"type": SCALARS[hint]}, hint if hint in (int, float) else None)
     origin, args = get_origin(hint) or hint, get_args(hint)
     if origin is Literal and all(type(value) is str for value in args):
         return Shape({"type": "string", "enum": list(args)})
@@ -85,6 +84,27 @@ def plain_shape(hint: Any) -> Shape | None:
     if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
         inner = plain_shape(args[args[0] is NoneType])
         return inner and or_null(inner)
+    return None
+
+
+def unaliased(hint: Any) -> Any:
+    """What `type Name = ...` stands for. Any other hint, or one that names what does not exist, stays."""
+    try:
+        return hint.__value__ if type(get_origin(hint) or hint).__name__ == "TypeAliasType" else hint
+    except NameError:
+        return hint
+
+
+def note_in(hint: Any) -> str | None:
+    """The description that `Annotated` gives a parameter or field, as text or as `Doc`."""
+    hint = unaliased(hint)
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        notes = (getattr(note, "documentation", note) for note in reversed(args[1:]))
+        return next((note for note in notes if isinstance(note, str)), note_in(args[0]))
+    is_optional = origin in (Union, UnionType) and len(args) == 2 and NoneType in args
+    if is_optional or getattr(origin, "_name", None) in ("Required", "NotRequired", "ReadOnly"):
+        return note_in(args[args[0] is NoneType])
     return None
 
 
@@ -153,7 +173,7 @@ def shown_and_checked(schema: JSON) -> tuple[JSON, JSON]:
 
 def jsonable(value: Any) -> Any:
     """A copy made of JSON's types, with sets in an order that no hash seed changes. Raises `ValueError` if none."""
-    if value is None or type(value) in JSON_TYPES:
+    if value is None or type(value) in SCALARS:
         if type(value) is float and not math.isfinite(value):
             raise ValueError(f"JSON has no {value}")
         return value

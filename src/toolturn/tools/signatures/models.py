@@ -7,9 +7,9 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin, get_type_hints, is_typeddict
 
 from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -19,10 +19,10 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from ...errors import DefinitionError
 from ...wire.json import JSON, encode
 from ...wire.schemas import DEFS, rewrite
-from ..arguments.phrases import cut, describe
+from ..arguments.phrases import compact, cut, describe, with_notes
 from ..arguments.repair import MAX_PROBLEMS, OWN_CHECK, Problem
 from . import docstrings
-from .hints import Invalid, Shape, jsonable, merge_union
+from .hints import Invalid, Shape, jsonable, merge_union, note_in
 
 _SHAPE_ERRORS = ("_type", "missing", "literal_error", "enum", "extra_forbidden")
 _NUMBER = {"Ge": "minimum", "Gt": "exclusiveMinimum", "Le": "maximum", "Lt": "exclusiveMaximum"}
@@ -43,6 +43,9 @@ def model_shape(hint: Any, names: Mapping[str, Any]) -> Shape:
         except (TypeError, NameError, PydanticUserError):  # Not hashable, or not complete without the names.
             return _shape(hint, names)
     except Exception as error:  # A class's own schema hooks may raise anything.
+        if "regex parse error" in str(error):
+            reason = str(error).rpartition("error: ")[2]
+            raise DefinitionError(f"pydantic refuses its pattern ({reason}); give it as re.compile(...)") from error
         reason = str(error).split("\n")[0].split(". Set `arbitrary")[0]
         raise DefinitionError(
             f"{hint.__name__ if isinstance(hint, type) else hint} cannot be given as JSON ({reason}). "
@@ -52,14 +55,17 @@ def model_shape(hint: Any, names: Mapping[str, Any]) -> Shape:
 
 @contextmanager
 def _any_typed_dict() -> Iterator[None]:
-    """On Python 3.11 pydantic refuses `typing.TypedDict`, which only lacks a way to inherit pydantic's settings."""
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, which only lacks the bases to inherit its settings from."""
     generator = vars(sys.modules["pydantic._internal._generate_schema"])
+    decorators = vars(sys.modules["pydantic._internal._decorators"])
     with _lock:
-        before, generator["_SUPPORTS_TYPEDDICT"] = generator.get("_SUPPORTS_TYPEDDICT"), True
+        supported, bases = generator.get("_SUPPORTS_TYPEDDICT"), decorators["get_bases"]
+        generator["_SUPPORTS_TYPEDDICT"] = True
+        decorators["get_bases"] = lambda cls: getattr(cls, "__orig_bases__", ()) if is_typeddict(cls) else bases(cls)
         try:
             yield
         finally:
-            generator["_SUPPORTS_TYPEDDICT"] = before
+            generator["_SUPPORTS_TYPEDDICT"], decorators["get_bases"] = supported, bases
 
 
 def split_field(hint: Any, default: Any) -> tuple[Any, JSON, FieldInfo]:
@@ -67,10 +73,13 @@ def split_field(hint: Any, default: Any) -> tuple[Any, JSON, FieldInfo]:
     if get_origin(hint) is Annotated:
         inner, *notes = get_args(hint)
         hint = Annotated[inner, *[Field(description=note) if isinstance(note, str) else note for note in notes]]
-    if default is Parameter.empty:
-        info = FieldInfo.from_annotation(hint)
-    else:
-        info = FieldInfo.from_annotated_attribute(hint, default)
+    try:
+        given = default is not Parameter.empty
+        info = FieldInfo.from_annotated_attribute(hint, default) if given else FieldInfo.from_annotation(hint)
+    except TypeError as error:
+        raise DefinitionError(f"its Field is not valid ({error}); correct it") from error
+    if info.default_factory_takes_validated_data:
+        raise DefinitionError("a default_factory gets no other arguments here; default to None and compute it inside")
     checks = list(info.metadata)
     bounds = _bounds(info.annotation, checks)
     if bounds:
@@ -99,7 +108,7 @@ def _remembered(hint: Any, spelling: str) -> Shape:
 
 
 def _shape(hint: Any, names: Mapping[str, Any]) -> Shape:
-    with _any_typed_dict():
+    with _any_typed_dict() if sys.version_info < (3, 12) else nullcontext():
         adapter = TypeAdapter(hint)
         if not adapter.pydantic_complete:
             adapter.rebuild(_types_namespace=dict(names))
@@ -146,6 +155,17 @@ class _Generator(GenerateJsonSchema):
     def typed_dict_schema(self, schema: Any) -> JSON:
         return _class_schema(super().typed_dict_schema(schema), schema)
 
+    def enum_schema(self, schema: Any) -> JSON:
+        # A number says nothing without its name.
+        names = [f"{compact(m.value)} for {m.name}" for m in schema["members"] if isinstance(m.value, int | float)]
+        return with_notes(super().enum_schema(schema), names)
+
+    def named_tuple_schema(self, schema: Any) -> JSON:
+        out = super().named_tuple_schema(schema)
+        for name, item in zip(schema["cls"]._fields, out.get("prefixItems", ()), strict=False):
+            item.setdefault("description", name)  # Else nothing says that latitude comes first.
+        return out
+
     def dataclass_args_schema(self, schema: Any) -> JSON:
         # Pydantic would show a field with init=False, then ignore its value.
         return super().dataclass_args_schema(schema | {"fields": [f for f in schema["fields"] if f.get("init", True)]})
@@ -182,10 +202,13 @@ def _class_schema(out: JSON, schema: Any) -> JSON:
     if description:
         out["description"] = description
     infos: dict[str, FieldInfo] = getattr(cls, "__pydantic_fields__", {})
-    for name in infos | fields:
+    hints = {name: info.rebuild_annotation() for name, info in infos.items()}
+    with suppress(NameError, TypeError):  # It names a type that is local to a function.
+        hints = hints or get_type_hints(cls, include_extras=True)
+    for name in hints | fields:
         info = infos.get(name, _NO_FIELD)
         inner = out["properties"].get(info.alias or name, {})
-        if text := next((note for note in info.metadata if isinstance(note, str)), fields.get(name)):
+        if text := note_in(hints.get(name)) or fields.get(name):
             inner.setdefault("description", text)
         # Pydantic has listed any set in these in the order of its hashes.
         if isinstance(info.json_schema_extra, dict):
@@ -208,12 +231,16 @@ def dumped(value: Any) -> Any:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Iterator):
         raise ValueError("reading an iterator would use it up")
+    if hasattr(value, "get_secret_value"):
+        raise ValueError("the model would take a secret's mask for its value")
     return to_jsonable_python(value)
 
 
 def _convert(validate: Callable[[bytes], Any], value: Any) -> Any:
     try:
-        return validate(encode(value))  # As JSON, so that a strict model takes a date as a string.
+        result = validate(encode(value))  # As JSON, so that a strict model takes a date as a string.
+        # For an Iterable, pydantic would check each item only as the tool reaches it, and give it only once.
+        return list(result) if type(result).__name__ == "ValidatorIterator" else result
     except ValidationError as error:
         errors = error.errors(include_url=False, include_input=False, include_context=False)
         problems = [_problem(item, value) for item in errors[: 50 * MAX_PROBLEMS]]
