@@ -191,6 +191,17 @@ async def test_errored_and_expired_requests_join_the_next_round(make_agent):
     assert sizes(api) == [6, 3, 2]
 
 
+async def test_a_refused_tool_choice_is_asked_for_in_words(make_agent):
+    def look() -> None:
+        """Look."""
+
+    with FakeAPI([error(400, message="tool_choice: not supported"), call("look"), "Done."]) as api:
+        [run] = await collect(
+            make_agent(api, "claude-haiku-5-5", tools=[look], tool_choice="any").map(["a"], batch=True)
+        )
+    assert (run.output, sizes(api)) == ("Done.", [1, 1, 1])
+
+
 async def test_background_tools_are_called_like_any_other(make_agent):
     @tool(background=True)
     async def build() -> str:

@@ -222,7 +222,8 @@ def _within_limits(entries: list[_Entry]) -> Iterator[list[_Entry]]:
 def _failure(result: JSON) -> APIError:
     match result.get("type"):
         case "errored":
-            error = from_event(result.get("error"))
+            # A result has no status, and the loop knows a refused feature by its 400.
+            error = from_event(result.get("error"), 500 if from_event(result.get("error")).retryable else 400)
         case "canceled":
             error = APIError("The batch was canceled. Run the job again to go on.", type="batch_canceled")
         case _:
