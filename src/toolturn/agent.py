@@ -75,7 +75,7 @@ class Agent(Generic[OutputT]):
         body, headers = split(params)
         typed = _typed(output, body)
         by_name, definitions = collect(tools)
-        self._settings["tools"] = list(tools)
+        self._settings["tools"] = list(tools or ())
         chosen = choice.parse(tool_choice, by_name, definitions)
         transport = choose(base_url, api_key, client)
         waits = can_wait(model, transport.platform)

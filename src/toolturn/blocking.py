@@ -51,9 +51,12 @@ def wait(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | No
         while not ended.wait(0.5):  # On Windows, a wait with no timeout does not hear Ctrl-C.
             pass
     except BaseException as interrupt:
-        loop.call_soon_threadsafe(lambda: loop.call_soon(tasks[0].cancel) if tasks else ended.set())
-        ended.wait()
-        interrupt.run = getattr(errors[0], "run", None) if errors else values and values[0]  # type: ignore[attr-defined]
+        for patience in (None, 1):  # A second Ctrl-C cuts the tools' grace short.
+            with contextlib.suppress(KeyboardInterrupt):
+                loop.call_soon_threadsafe(lambda: loop.call_soon(tasks[0].cancel) if tasks else ended.set())
+                ended.wait(patience)
+                break
+        interrupt.run = getattr(errors[0], "run", None) if errors else next(iter(values), None)  # type: ignore[attr-defined]
         raise
     if errors:
         raise errors.pop()

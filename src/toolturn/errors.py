@@ -50,6 +50,9 @@ class APIError(ToolturnError):
         self.retry_after = retry_after
         self.run: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self) | {"run": None}  # A run stays in its process.
+
 
 class ToolError(Exception):
     """Raised by a tool to tell the model something: the text becomes an `is_error` result."""

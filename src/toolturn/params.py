@@ -49,6 +49,7 @@ def split(params: Params) -> tuple[JSON, dict[str, str]]:
     for name in params.keys() - Params.__annotations__.keys():
         near = difflib.get_close_matches(name, [*Params.__annotations__, "tools", "system", "journal", "limits"], 1)
         hint = f"Did you mean {near[0]!r}?" if near else "A parameter that is newer than toolturn goes in extra_body."
+        hint = "Use agent.stream(...) for events." if name == "stream" else hint
         raise TypeError(f"Agent() got an unexpected keyword argument {name!r}. {hint}")
     given: JSON = {name: value for name, value in params.items() if value is not None}
     for name, value in given.items():
@@ -58,6 +59,8 @@ def split(params: Params) -> tuple[JSON, dict[str, str]]:
     headers |= {header: given.pop(name) for name, header in _HEADERS.items() if name in given}
     if betas := given.pop("betas", None):
         headers = with_betas(headers, [betas] if isinstance(betas, str) else betas)
+    if isinstance(given.get("stop_sequences"), str):
+        given["stop_sequences"] = [given["stop_sequences"]]
     extra = given.pop("extra_body", {})
     for name in extra.keys() & _THE_LOOPS:
         raise DefinitionError(f"extra_body cannot set {name!r}, which the loop depends on; remove it.")

@@ -58,7 +58,7 @@ class SQLite:
             raise Unusable("it is a folder or a device. Name a file, such as runs.db.")
         # A short wait, which the caller repeats: some conflicts, such as two switches to WAL, are refused at once.
         uri = Path(self._path).as_uri() + "?mode=rw"
-        self._connection = sqlite3.connect(uri, 0.25, isolation_level=None, check_same_thread=False, uri=True)
+        self._connection = sqlite3.connect(uri, timeout=0.25, isolation_level=None, check_same_thread=False, uri=True)
         version = self._version()
         if not version and not create:
             self.close()

@@ -26,6 +26,8 @@ class Calls(Runner):
         plan, state = driver.plan, driver.state
         self.driver, self.state = driver, state
         super().__init__(plan.tools, plan.hooks, driver.limits, deps, self.count_media(), state.start.key)
+        if not driver.parent:
+            self.memory.stuck = driver.log.stuck
         added = driver.log.added.get(state.start.key, {})
         if state.tools is not plan.prefix.tools or state.withdrawn or added:
             self.tools = {name: tool for name, tool in (plan.tools | added).items() if name not in state.withdrawn}
@@ -52,9 +54,6 @@ class Calls(Runner):
 
     def any_in_background(self) -> bool:
         return any(self.is_background(job.call) for job in self._live.values())
-
-    def remember_unknown(self, call: Call) -> None:
-        self.memory.unknown.setdefault(call.name, []).append(call.input)
 
     async def run_open(self) -> bool:
         """Take the open calls as far as they go. False if some now wait."""

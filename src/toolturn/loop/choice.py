@@ -16,12 +16,13 @@ def parse(choice: Any, tools: Mapping[str, Tool[..., Any]], definitions: list[JS
     """The API's dict for what the user gave."""
     if choice is None:
         return None
+    given = choice
     if isinstance(choice, str):
         choice = {"type": choice}
     elif callable(choice):
         choice = {"type": "tool", "name": choice.name if isinstance(choice, Tool) else getattr(choice, "__name__", "")}
     if not isinstance(choice, Mapping) or choice.get("type") not in ("auto", "any", "none", "tool"):
-        raise DefinitionError(f'tool_choice must be "auto", "any", "none", a Tool or the API\'s dict, not {choice!r}.')
+        raise DefinitionError(f'tool_choice must be "auto", "any", "none", a Tool or the API\'s dict, not {given!r}.')
     parsed = dict(choice)
     if parsed["type"] == "none":
         parsed.pop(_SERIAL, None)

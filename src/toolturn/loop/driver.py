@@ -213,6 +213,8 @@ class Driver:
         now = time.time()
         if self.seconds_left(now) <= 0:
             return 0, Ending("limit", "seconds")
+        if self.budgets and self.state.turns > len(self.state.bills):
+            raise UsageError("The server reports no usage, so Limits.tokens and cost cannot be kept; use Limits.turns.")
         rooms = [room for budget in self.budgets for room in budget.allows(self.plan.prefix.model, input_tokens, now)]
         room, binding = min(rooms) if rooms and min(rooms)[0] < max_tokens else (max_tokens, None)
         if self.purse and room > 0:

@@ -47,6 +47,8 @@ class Started(_Fact, frozen=True):
     """Whether `history` had to be mended together with the prompt, and so ends with it."""
     instruction: str | None = None
     """Follows the prompt: the output type, where the API cannot be given it."""
+    has_deps: bool = False
+    """Whether it was given `deps`, which are not stored."""
     markers_dropped: int = 0
     """How many of the user's oldest cache markers the API has no room for."""
 

@@ -20,6 +20,8 @@ class Log:
         self.id, self.store, self.facts = id, store, facts
         self.added: dict[str, dict[str, Any]] = {}
         """The tools added in mid-run, by the key of the run or inner run. Functions are not stored."""
+        self.stuck: list[Any] = []
+        """Exclusive calls that may still be running. They outlast a stop of the run."""
         self._claim: Claim | None = None
         self._held = threading.Lock()
         self._failure: ToolturnError | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..errors import UsageError
+from ..errors import DefinitionError, UsageError
 from ..limits import Limits
 from ..threads import in_thread
 from ..tools.call import Decision
@@ -24,7 +24,7 @@ from .state import State, apply, replay
 
 
 async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | None, tool_choice: Any) -> Driver:
-    start = started(plan, prompt, history, tool_choice)
+    start = replace(started(plan, prompt, history, tool_choice), has_deps=deps is not None)
     if run_id is not None and not (isinstance(run_id, str) and run_id):
         raise UsageError(f"run_id must be text that is not empty, not {run_id!r}.")
     if plan.store and start.parent and not await in_thread(is_stored, history._log, history._count):
@@ -34,6 +34,8 @@ async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | 
     else:
         id = run_id or f"run_{os.urandom(12).hex()}"
         log = Log(id, plan.store, []).hold(plan.store.begin(id) if plan.store else None)
+    if isinstance(history, Run):
+        log.stuck = list(history._log.stuck)
     if not log.facts:
         log.append(start)
         return Driver(plan, log, replay([start]), deps, plan.limits)
@@ -48,11 +50,13 @@ async def resume(
 ) -> Driver:
     if not isinstance(run, Run | str) or not isinstance(decisions or {}, Mapping):
         raise UsageError("resume takes a Run or its id, and decisions as a dict from call id to decision.")
+    if not isinstance(limits, Limits | None):
+        raise UsageError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
         log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)
         if isinstance(run, Run):
-            log.added = run._log.added
+            log.added, log.stuck = run._log.added, run._log.stuck
     elif isinstance(run, Run):
         log = run._log.hold()
     else:
@@ -114,4 +118,13 @@ def _reopening_facts(driver: Driver, state: State, decisions: Mapping[str, Decis
     for call in () if decisions else [state.calls[id] for id in state.open]:
         if call.status == "waiting":
             check_fit(tools, call)
+    declared = [each["name"] for each in state.start.tools if "input_schema" in each]
+    if declared and not decisions and driver.plan.tools.keys().isdisjoint(declared):
+        raise DefinitionError(
+            f"This agent has none of the tools of run {driver.log.id}, such as {declared[0]}. Resume it with its own."
+        )
+    if state.start.has_deps and driver.calls.deps is None:
+        for call in map(state.calls.__getitem__, state.open):
+            if call.status == "new" and (tool := tools.get(call.tool_name)) and tool.takes_context:
+                raise UsageError(f"Run {driver.log.id} began with deps, which {call.name} gets. Pass deps= again.")
     return facts

@@ -4,6 +4,7 @@ from ..wire.json import JSON, encode
 from ..wire.request import Request, markers, with_betas
 from ..wire.usage import context_tokens, estimate
 from . import choice
+from .facts import Replied
 from .plan import Plan
 from .state import State, is_tool_change
 from .toolchanges import BY_REFERENCE
@@ -37,7 +38,7 @@ class Requests:
             self.tokens, self.measured = self.prefix.tokens, False
         for message in state.messages[len(self.encoded) :]:
             self.encoded.append(encoded := encode(message))
-            if state.last and message["content"] is state.last.content and (count := context_tokens(state.last.usage)):
+            if state.last and message["content"] is state.last.content and (count := _context_after(state.last)):
                 self.tokens, self.measured = count, True
                 continue
             self.tokens += estimate(encoded)
@@ -85,3 +86,9 @@ class Requests:
 
     def _with_betas(self, request: Request) -> Request:
         return request._replace(headers=with_betas(request.headers, list(self._betas))) if self._betas else request
+
+
+def _context_after(reply: Replied) -> int:
+    """0 if the usage does not tell: with server tools it sums the passes, each of which read the whole context."""
+    summed = not reply.usage.get("iterations") and any("tool_use_id" in block for block in reply.content)
+    return 0 if summed else context_tokens(reply.usage)

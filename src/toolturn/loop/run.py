@@ -99,4 +99,4 @@ class Run(Generic[OutputT]):
 
 def _copy(call: Call) -> Call:
     content = plain(call.content) if isinstance(call.content, list) else call.content
-    return replace(call, input=plain(call.input), content=content)
+    return replace(call, input=plain(call.input), written=None, content=content)

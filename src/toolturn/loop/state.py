@@ -187,7 +187,7 @@ def answer(state: State, output: "Output[Any] | None") -> Any:
 
 
 def apply(state: State, fact: Fact) -> None:
-    if state.at and not isinstance(fact, f.Resumed):
+    if state.at and not isinstance(fact, f.Resumed | f.Decided):
         state.seconds += max(0, fact.at - state.at)
     state.at = fact.at
     _TRANSITIONS[type(fact)](state, fact)

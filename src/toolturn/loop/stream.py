@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import queue
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, Self
+from typing import Any, Generic, NoReturn, Self
 
 from ..blocking import background_loop, wait
 from ..errors import UsageError
@@ -24,13 +25,17 @@ class _Stream(Generic[OutputT]):
         self._open = open
         self._driver: Driver | None = None
         self._run: Run[OutputT] | None = None
+        self._so_far: Run[OutputT] | None = None
         self._error: BaseException | None = None
         self._cancelled = self._ended = False
 
     @property
     def run(self) -> Run[OutputT]:
         """The run so far."""
-        return self._run or Run(self._entered().log, self._entered().plan.output)
+        driver = self._entered()
+        if not self._run and not (self._so_far and self._so_far._count == len(driver.log.facts)):
+            self._so_far = Run(driver.log, driver.plan.output)
+        return self._run or self._so_far  # type: ignore[return-value]
 
     def cancel(self) -> None:
         """Stop the run. No call starts after this, and the stream goes on to its `end` event. Safe from any thread."""
@@ -86,11 +91,18 @@ class _Stream(Generic[OutputT]):
 
     async def _finish(self, leaving: BaseException | None) -> None:
         self.cancel()
-        try:
-            await asyncio.wait([self._task])
-        finally:
-            if leaving and not isinstance(leaving, Exception):
-                leaving.run = self.run  # type: ignore[attr-defined]
+        again = None
+        while not self._task.done():
+            try:
+                await asyncio.wait([self._task])
+            except asyncio.CancelledError as cancel:  # It cuts the tools' grace short; the run still has to end.
+                again = cancel
+                self._task.cancel()
+        for error in (leaving, again):
+            if error and not isinstance(error, Exception):
+                error.run = self.run  # type: ignore[attr-defined]
+        if again:
+            raise again
         if not leaving:
             self._raise_any()
 
@@ -107,6 +119,11 @@ def _reach(future: asyncio.Future[None]) -> None:
 
 class Stream(_Stream[OutputT]):
     """`async with agent.stream(...) as s: async for event in s`. Leaving the block early cancels the run."""
+
+    def __enter__(self) -> NoReturn:
+        raise UsageError("Use `async with agent.stream(...)`, or `with agent.stream_sync(...)`.")
+
+    def __exit__(self, *unused: object) -> None: ...
 
     async def __aenter__(self) -> Self:
         self._items: deque[Any] = deque()
@@ -157,9 +174,10 @@ class SyncStream(_Stream[OutputT]):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._ended and not error:
             self._raise_any()
-        else:
+        elif not sys.is_finalizing():  # A generator that holds this block may be collected then, or on any thread.
             self.cancel()
-            wait(self._finish(error), self._loop)
+            if asyncio._get_running_loop() is not self._loop:
+                wait(self._finish(error), self._loop)
 
     def __iter__(self) -> Self:
         self._entered()

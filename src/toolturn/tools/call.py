@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ..errors import DefinitionError
 from ..wire.json import JSON
 
 Outcome = Literal["ok", "error", "denied", "not_run", "unknown"]
@@ -38,11 +39,14 @@ class Call(msgspec.Struct, frozen=True):
     asked: int = 0
     """How often approval was asked for."""
     approved: Literal["as_shown", "edited"] | None = None
+    written: JSON | None = None
+    """The input as the model wrote it, before any hook or approver."""
 
     @classmethod
     def of(cls, block: JSON, id: str) -> "Call":
         caller = (block.get("caller") or {}).get("type", "direct")
-        return cls(id, block["name"], block.get("input", {}), block["id"], block.get("toolset_name"), caller)
+        input = block.get("input", {})
+        return cls(id, block["name"], input, block["id"], block.get("toolset_name"), caller, written=input)
 
     @property
     def tool_name(self) -> str:
@@ -118,7 +122,13 @@ class Retry:
 Decision = Approve | Deny | Answer | Retry
 
 
-class Hooks(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Hooks:
     before_call: Callable[[Call], Any] | None = None
     after_call: Callable[[Call, Any], Any] | None = None
     approver: Callable[[Call], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__:
+            if (hook := getattr(self, name)) is not None and not callable(hook):
+                raise DefinitionError(f"{name} must be one function, not a {type(hook).__name__}.")

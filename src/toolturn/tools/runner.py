@@ -9,7 +9,7 @@ import inspect
 import math
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,8 @@ class Job:
     timer: asyncio.TimerHandle | None = None
     started: float | None = None
     in_thread: bool = False
+    awaited: bool = False
+    """An async tool is running, and has not returned."""
     has_slot: bool = False
     settled: bool = False
     result: Result | None = None
@@ -128,6 +130,8 @@ class Runner:
         return job
 
     def encode(self, call: Call, value: Any, outcome: Outcome = "ok", error: BaseException | None = None) -> Result:
+        if isinstance(value, ToolError):  # As an `Answer` can be.
+            value, outcome = str(value).strip() or "The tool failed.", "error"
         content, whole = to_content(
             value,
             chars=self.limits.result_chars,
@@ -145,7 +149,7 @@ class Runner:
             job.context.cancelled = True
         if job.started is None:
             self._give_up(job, "cancelled")
-        elif job.task and not job.in_thread:
+        elif job.task and (job.awaited or (job.void and not job.in_thread)):
             job.task.cancel()
 
     async def stop(self) -> None:
@@ -169,6 +173,8 @@ class Runner:
     async def _run(self, job: Job, after: list[Job]) -> None:
         outcome: Result | Hold | None = None
         try:
+            if job.task is None:  # An eager task: whoever submitted the job has not got it yet.
+                await asyncio.sleep(0)
             for earlier in after:
                 await earlier.wait()
                 if earlier.result is None and not earlier.void:
@@ -236,7 +242,8 @@ class Runner:
                 else tool.invoke(arguments, job.context)
             )
             if inspect.isawaitable(value):
-                value = await value
+                job.awaited = True
+                value = _rows(await value)
         except Interrupted as interrupted:
             return self._stopped(job, str(interrupted))._replace(error=interrupted)
         except ToolError as told:
@@ -244,6 +251,7 @@ class Runner:
         except (Exception, SystemExit, BaseExceptionGroup) as unexpected:
             log.exception("The tool %s raised", call.name)
             value, error = ToolError(f"The tool failed with an unexpected {type(unexpected).__name__}."), unexpected
+        job.awaited = False
         if job.settled or job.void:
             return self._stopped(job, "cancelled")
         if type(value) is Result:
@@ -267,7 +275,7 @@ class Runner:
         try:
             value = tool.invoke(arguments, job.context)
             if self.hooks.after_call or inspect.isawaitable(value) or isinstance(value, ToolError) or job.settled:
-                return value
+                return _rows(value)
             return self.encode(job.call, value)  # Here, as a cursor or generator belongs to this thread.
         finally:
             job.in_thread = False
@@ -321,13 +329,16 @@ class Runner:
             return result
         self._note_toolset(call, result)
         if result.outcome == "unknown":
-            self.memory.unknown.setdefault(call.name, []).append(call.input)
+            self.remember_unknown(call)
         failures = self._failures.setdefault(call.name, [])
         failures[:] = [*failures[-20:], (call.input, result.content)]
         text = str(result.content)
         if (count := failures.count(failures[-1])) >= REPEATS:
             text += f"\nYou have repeated this same call {count} times with the same error. Try another way, or stop."
         return self.encode(call, text, result.outcome, result.error)
+
+    def remember_unknown(self, call: Call) -> None:
+        self.memory.unknown.setdefault(call.name, []).extend([call.input, call.written or {}])
 
     def _note_toolset(self, call: Call, result: Result) -> None:
         if call.toolset_name and result.outcome != "ok":
@@ -344,6 +355,15 @@ def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> 
         span.content("tool.call.result", outcome.content)
         if outcome.outcome != "ok":
             span.fail(type(outcome.error).__name__ if outcome.error else outcome.outcome)
+
+
+def _rows(value: Any) -> Any:
+    """A database cursor can be read only in the thread that made it."""
+    if isinstance(value, Iterator) and hasattr(value, "fetchmany"):
+        from .results.values import MAX_DRAWN
+
+        return iter(value.fetchmany(MAX_DRAWN + 1))
+    return value
 
 
 def _is_small(value: Any) -> bool:

@@ -25,6 +25,7 @@ def collect(entries: Iterable[ToolLike]) -> tuple[dict[str, Tool[..., Any]], lis
     """The tools that run here, by name, and the definitions of all, server tools too."""
     tools: dict[str, Tool[..., Any]] = {}
     definitions: list[JSON] = []
+    entries = () if entries is None else entries
     if isinstance(entries, Mapping | str) or not isinstance(entries, Iterable):
         raise DefinitionError(f"tools must be a list, not a {type(entries).__name__}; put it in brackets.")
     for entry in entries:

@@ -116,7 +116,7 @@ def repeats(tool: Tool[..., Any], arguments: dict[str, Any], call: Call, earlier
     """Whether the call means the same as one of these, however its input is spelt."""
     for input in earlier.get(call.name, ()):
         try:
-            if input == call.input or tool.validate(input) == arguments:
+            if input in (call.input, call.written) or tool.validate(input) == arguments:
                 return True
         except (ToolError, ValueError):
             continue
@@ -131,11 +131,17 @@ def digest(tool: Tool[..., Any]) -> str:
 def _without_prose(schema: Any) -> Any:
     if isinstance(schema, dict):
         return {
-            key: value if key in ("default", "const", "enum") and not _is_schema(value) else _without_prose(value)
-            for key, value in schema.items()
-            if not (key in _PROSE and isinstance(value, str))
+            key: _keyword(key, value) for key, value in schema.items() if not (key in _PROSE and isinstance(value, str))
         }
     return [_without_prose(item) for item in schema] if isinstance(schema, list) else schema
+
+
+def _keyword(key: str, value: Any) -> Any:
+    if key in ("enum", "required") and isinstance(
+        value, list
+    ):  # One made from a set has another order in each process.
+        return sorted(value, key=repr)
+    return value if key in ("default", "const") and not _is_schema(value) else _without_prose(value)
 
 
 def _is_schema(value: Any) -> bool:

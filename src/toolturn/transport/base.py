@@ -16,6 +16,7 @@ from .governor import Governor, Ticket
 Feed = Callable[[bytes], None]
 Headers = Callable[[Mapping[str, str]], None]
 
+_SECRET = re.compile("key|token|auth|secret")
 CONNECT_SECONDS = 10
 MAX_ERROR_BYTES = 65_536
 # After `message_stop`, the end of the body is worth a short wait: it lets the connection be used again.
@@ -91,7 +92,7 @@ class Transport:
             error.request_id = error.request_id or request_id
             if error.status == 429 and error.retryable and (error.retry_after or 0) <= idle:
                 governor.refused(error.retry_after or 0)
-            raise self._redacted(error) from error.__cause__
+            raise self._redacted(error, request) from error.__cause__
         finally:
             governor.finished(ticket, reply.message["usage"] if reply.whole else None)
 
@@ -101,7 +102,7 @@ class Transport:
         try:
             await self._watched(request, lambda headers: None, chunks.append, idle)
         except APIError as error:
-            raise self._redacted(error) from error.__cause__
+            raise self._redacted(error, request) from error.__cause__
         return b"".join(chunks)
 
     async def _watched(
@@ -131,7 +132,9 @@ class Transport:
         except TimeoutError:
             raise broken(f"The API sent nothing for {idle:g} s (Limits.idle_seconds)", "timeout_error") from None
 
-    def _redacted(self, error: APIError) -> APIError:
-        for secret in self.secrets():  # By its start, since the text may have been cut in the middle of it.
+    def _redacted(self, error: APIError, request: Request) -> APIError:
+        given = [value.rpartition(" ")[2] for name, value in request.headers.items() if _SECRET.search(name)]
+        keys = [*self.secrets(), *(value for value in given if len(value) > 8)]
+        for secret in keys:  # By its start, since the text may have been cut in the middle of it.
             error.args = (re.sub(re.escape(secret[:9]) + r"""[^\s"',]*""", "[key]", str(error)),)
         return error

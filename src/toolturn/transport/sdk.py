@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -59,17 +60,17 @@ class SDK(Transport):
         loop = asyncio.get_running_loop()
         chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
         responses: list[httpx2.Response] = []
+        abandoned = threading.Event()
 
         def read() -> None:
             with contextlib.closing(call()) as response:
                 responses.append(response)
                 loop.call_soon_threadsafe(on_headers, response.headers)
                 for chunk in response.iter_bytes():
-                    if reader.done():
+                    if abandoned.is_set():
                         return
                     loop.call_soon_threadsafe(chunks.put_nowait, chunk)
 
-        reader: asyncio.Future[None] = loop.create_future()
         reader = in_thread(read)
         reader.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
@@ -77,6 +78,7 @@ class SDK(Transport):
                 feed(chunk)
             reader.result()
         finally:
+            abandoned.set()
             if not reader.cancel():
                 reader.exception()  # Seen, if only to be outranked by the error on its way out.
             for response in responses:

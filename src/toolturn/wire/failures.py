@@ -26,7 +26,7 @@ _REMEDIES = {
     401: "Check the API key.",
     402: "Check the account's billing details.",
     403: "Check what the API key is allowed to use.",
-    404: "Check the model name and base_url.",
+    404: "Check the model name, and that base_url does not end in /v1.",
     413: "Send a smaller prompt or history.",
 }
 

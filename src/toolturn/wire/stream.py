@@ -50,6 +50,8 @@ class Reply:
         self._incomplete: list[int] = []
 
     def feed(self, chunk: bytes) -> None:
+        if self._size < 3:  # A byte-order mark may open an event stream, and nothing else there is beyond ASCII.
+            chunk = chunk.lstrip(b"\xef\xbb\xbf")
         self._size += len(chunk)
         if self._size > MAX_BYTES:
             raise APIError(f"The reply is longer than {MAX_BYTES >> 20} MB. Check base_url.", type="invalid_response")

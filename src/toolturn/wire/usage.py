@@ -94,12 +94,15 @@ def _price(bill: Bill) -> Decimal:
             output_tokens=usage.get("output_tokens") or 0,
             web_searches=searches,
         )
-        dollars += genai_prices.calc_price(
+        price = genai_prices.calc_price(
             counts,
             model,
             provider_id="aws" if "anthropic." in model else "anthropic",
             genai_request_timestamp=datetime.fromtimestamp(bill.at, UTC),
             price_context=terms,
-        ).total_price
+        )
+        dollars += price.total_price
+        if bill.usage.get("inference_geo") == "us":  # Tokens cost a tenth more there, which genai-prices leaves out.
+            dollars += (price.input_price + price.output_price) / 10
         searches = 0
     return dollars
