@@ -315,6 +315,12 @@ def test_a_pattern_as_javascript_or_python_reads_it(pattern, good, bad):
     assert accepts(keyed, {good: 1}) and not accepts(keyed, {bad: 1})
 
 
+def test_a_default_that_holds_a_key_and_its_stand_in_is_refused_by_name():
+    inner = {"type": "object", "properties": {"$top": INT}, "default": {"$top": 1, "top": 2}}
+    with pytest.raises(DefinitionError, match=r"'raw'.*top was given twice"):
+        raw({"type": "object", "properties": {"page": inner}})
+
+
 def test_openapi_components_are_sent_once():
     properties = {"a": {"$ref": "#/components/schemas/A"}}
     made = raw({"type": "object", "properties": properties, "components": {"schemas": {"A": INT, "Unused": TEXT}}})

@@ -172,7 +172,7 @@ class Tool(Generic[P, R]):
         try:
             vars(self).update(name=self._legal_name(), _checker=source.checker(self.strict))
             vars(self).update(definition=self._make_definition())
-        except DefinitionError as error:
+        except (DefinitionError, ToolError) as error:  # The latter from a value in the schema, such as a default.
             raise DefinitionError(f"Tool {name!r}: {error}") from None
         return self
 

@@ -93,7 +93,8 @@ def _copy(input: Any) -> Any:
         if len(data) > MAX_BYTES:
             raise ToolError(f"Invalid input: it is larger than {MAX_BYTES:,} bytes. Send less at a time.")
         value = decode(data)
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and nests_deeper(value, MAX_DEPTH):
+        may_nest = len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH
+        if may_nest and nests_deeper(value, MAX_DEPTH):
             raise RecursionError
     except RecursionError:
         raise ToolError(f"Invalid input: it nests deeper than {MAX_DEPTH} levels. Send something flatter.") from None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from ...errors import DefinitionError
 from ..context import Context
-from .hints import unaliased
+from .hints import plain_shape, unaliased
 
 
 def layers(function: Any) -> list[Any]:
@@ -22,11 +22,9 @@ def layers(function: Any) -> list[Any]:
             found.append(layer.func)
         elif isinstance(layer, MethodType):
             found.append(layer.__func__)
-        elif (
-            inspect.getattr_static(layer, "__wrapped__", None)
-            if type(layer) is not FunctionType
-            else "__wrapped__" in vars(layer)
-        ):
+        elif type(layer) is FunctionType and not vars(layer):  # The usual case, and far quicker to tell.
+            continue
+        elif inspect.getattr_static(layer, "__wrapped__", None):
             found.append(layer.__wrapped__)
         elif callable(layer) and isinstance(call := type(layer).__call__, FunctionType):
             found.append(call)
@@ -61,7 +59,7 @@ class Function:
             vars(layer).get("__doc__") if isinstance(layer, functools.partial) else layer.__doc__ for layer in found
         )
         self.docstrings = [doc for doc in docs if isinstance(doc, str)] or [_inherited_doc(found)]
-        self.is_generator = any(map(_yields, (function, type(function).__call__)))
+        self.is_generator = _yields(function) or (len(found) > 1 and _yields(type(function).__call__))
         try:
             signature = inspect.signature(function.__func__ if isinstance(function, classmethod) else function)
         except (TypeError, ValueError):  # Some built-ins do not say.
@@ -105,6 +103,8 @@ class Function:
         """The annotation with its strings evaluated. `Context`, in any spelling, comes back as itself."""
         if annotation is Parameter.empty:
             return Any
+        if plain_shape(annotation):  # It holds no string to evaluate.
+            return annotation
         if _is_context(annotation):
             return Context
         if isinstance(annotation, type):

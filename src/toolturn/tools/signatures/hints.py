@@ -68,6 +68,7 @@ def shape_of(hint: Any, names: Mapping[str, Any]) -> Shape:
 def plain_shape(hint: Any) -> Shape | None:
     if hint is Any or hint is object:
         return Shape({})
+    schema: JSON
     hint = str if hint is LiteralString else hint
     if isinstance(hint, type) and hint in SCALARS:
         # JSON has one kind of number: 2.0 is a valid integer, and 2 a valid float.
@@ -78,9 +79,11 @@ def plain_shape(hint: Any) -> Shape | None:
     if origin is Annotated and all(isinstance(note, str) for note in args[1:]) and (inner := plain_shape(args[0])):
         return Shape(inner.schema | {"description": args[-1]}, inner.convert)
     if origin is list and (inner := plain_shape(args[0] if args else Any)):
-        return _list_of(inner.schema, inner.convert)
+        schema, each = {"type": "array"} | ({"items": inner.schema} if inner.schema else {}), inner.convert
+        return Shape(schema, each and (lambda values: [each(value) for value in values]))
     if origin is dict and (not args or args[0] is str) and (inner := plain_shape(args[-1] if args else Any)):
-        return _dict_of(inner.schema, inner.convert)
+        schema, item = {"type": "object", "additionalProperties": inner.schema or True}, inner.convert
+        return Shape(schema, item and (lambda values: {key: item(value) for key, value in values.items()}))
     if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
         inner = plain_shape(args[args[0] is NoneType])
         return inner and or_null(inner)
@@ -90,14 +93,15 @@ def plain_shape(hint: Any) -> Shape | None:
 def unaliased(hint: Any) -> Any:
     """What `type Name = ...` stands for. Any other hint, or one that names what does not exist, stays."""
     try:
-        return hint.__value__ if type(get_origin(hint) or hint).__name__ == "TypeAliasType" else hint
+        return hint.__value__ if type(getattr(hint, "__origin__", hint)).__name__ == "TypeAliasType" else hint
     except NameError:
         return hint
 
 
 def note_in(hint: Any) -> str | None:
     """The description that `Annotated` gives a parameter or field, as text or as `Doc`."""
-    hint = unaliased(hint)
+    if type(hint := unaliased(hint)) is type:
+        return None
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
         notes = (getattr(note, "documentation", note) for note in reversed(args[1:]))
@@ -106,16 +110,6 @@ def note_in(hint: Any) -> str | None:
     if is_optional or getattr(origin, "_name", None) in ("Required", "NotRequired", "ReadOnly"):
         return note_in(args[args[0] is NoneType])
     return None
-
-
-def _list_of(item: JSON, convert: Convert) -> Shape:
-    schema = {"type": "array", "items": item} if item else {"type": "array"}
-    return Shape(schema, convert and (lambda values: [convert(value) for value in values]))
-
-
-def _dict_of(item: JSON, convert: Convert) -> Shape:
-    schema = {"type": "object", "additionalProperties": item or True}
-    return Shape(schema, convert and (lambda values: {key: convert(value) for key, value in values.items()}))
 
 
 def or_null(shape: Shape) -> Shape:
