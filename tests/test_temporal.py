@@ -15,7 +15,20 @@ import pytest
 from conftest import sql
 from pydantic import BaseModel
 
-from toolturn import Agent, Answer, Approve, Context, Deny, Document, Limits, Retry, ToolturnError, UsageError, tool
+from toolturn import (
+    Agent,
+    Answer,
+    Approve,
+    Context,
+    Deny,
+    Document,
+    Limits,
+    Retry,
+    ToolError,
+    ToolturnError,
+    UsageError,
+    tool,
+)
 from toolturn.testing import FakeAPI, call, error
 
 pytest.importorskip("temporalio")
@@ -94,7 +107,7 @@ async def test_a_run_waits_without_a_worker_and_only_ids_cross_temporal(fleet):
     class Verdict(BaseModel):
         text: str
 
-    calls = [call("refund", cents=cents) for cents in (1, 2, 3, 4)]
+    calls = [call("refund", cents=cents) for cents in range(5)]
     with FakeAPI([calls, '{"text": "other"}', '{"text": "SECRET answer"}']) as api:
         remote = fleet.open(api, output=Verdict)
         async with fleet.worker(concurrency=1):
@@ -103,12 +116,13 @@ async def test_a_run_waits_without_a_worker_and_only_ids_cross_temporal(fleet):
             assert (run.status, run.reason, fleet.effects) == ("waiting", "approval", [])
             assert (await remote.wait(await remote.submit("Is the one slot free?"))).output.text == "other"
             decisions = [Approve({"cents": 10}), Deny("SECRET reason"), Answer(Verdict(text="SECRET value"))]
-            decisions.append(Answer(Document("SECRET page")))
+            decisions += [Answer(Document("SECRET page")), Answer(ToolError("SECRET error"))]
             await remote.decide(id, dict(zip([each.id for each in run.pending], decisions, strict=True)))
             seen = [run async for run in remote.watch(id)]
             assert await fleet.handle(id).result() == "done"
     assert (seen[-1].output, fleet.effects) == (Verdict(text="SECRET answer"), [10])
-    _, denied, answered, document = (each.content for each in seen[-1].calls)
+    _, denied, answered, document, failed = (each.content for each in seen[-1].calls)
+    assert (failed, seen[-1].calls[-1].status) == ("SECRET error", "error")
     assert "SECRET reason" in denied and answered == '{"text":"SECRET value"}'
     assert document[0]["type"] == "document" and "SECRET page" in str(document)
     crossed = await fleet.crossed(id)
@@ -356,6 +370,73 @@ async def test_a_history_of_ten_megabytes(fleet):
     assert len(await fleet.crossed(run.id)) < 20_000
 
 
+def default_queue(**changes):
+    settings = {"model": "claude-sonnet-5-6", "tools": [refund, note], "journal": "unused.db"} | changes
+    return Remote(Agent(**settings, base_url="http://127.0.0.1:1"), None)._queue
+
+
+def test_only_the_same_agent_has_the_same_default_queue():
+    def namesake(text: str): ...
+
+    def clerk(*tools):
+        return Agent("claude-sonnet-5-6", tools=tools, base_url="http://127.0.0.1:1").as_tool("clerk", "Helps.")
+
+    others = [
+        {},
+        {"tools": [refund]},
+        {"tools": [refund.with_options(approval=False), note]},
+        {"tools": [refund.with_options(approval=lambda input: False), note]},
+        {"tools": [refund, note.with_options(idempotent=True)]},
+        {"tools": [refund, tool(name="note")(namesake)]},
+        {"tools": [refund, note, {"type": "web_search_20250305", "name": "web_search"}]},
+        {"tools": [clerk(refund)]},
+        {"tools": [clerk(note)]},
+        {"model": "claude-haiku-4-5"},
+        {"system": "Europe."},
+        {"output": list[int]},
+        {"max_tokens": 100},
+        {"limits": Limits(cost=1)},
+        {"before_call": print},
+    ]
+    assert len({default_queue(**other) for other in others}) == len(others)
+    reworded = [note, refund.with_options(description="Reworded.")]
+    assert default_queue(tools=reworded, journal="postgresql://127.0.0.1:1/unused") == default_queue()
+
+
+DESK = """
+from toolturn import Agent, tool
+
+@tool(approval={careful})
+def refund(cents: int) -> str:
+    return "Refunded."
+
+agent = Agent("claude-sonnet-5-6", tools=[refund], system={unique!r}, journal={journal!r}, base_url={url!r})
+"""
+
+
+async def test_a_worker_with_no_queue_named_drives_only_its_own_agents_runs(fleet, tmp_path, monkeypatch, caplog):
+    def remote(careful):
+        source = DESK.format(careful=careful, unique=fleet.queue, journal=fleet.journal, url=api.url)
+        (tmp_path / "desk.py").write_text(source)
+        exec(compile(source, "/another/machine/desk.py", "exec"), names := {"__name__": "__main__"})
+        return Remote(names["agent"], fleet.client), names["agent"]
+
+    command = [sys.executable, "-m", "toolturn", "worker", "desk.py"]
+    command += ["--address", fleet.client.service_client.config.target_host]
+    with FakeAPI([call("refund", cents=5), "Done.", call("refund", cents=5)]) as api, contextlib.ExitStack() as stack:
+        (careful, agent), (bold, _) = remote(True), remote(False)
+        stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT)).kill)
+        id = await careful.submit("Refund")
+        assert (await bold.wait(await bold.submit("Refund"))).output == "Done."
+        assert agent.journal.load(id).calls == []
+        waiting = asyncio.create_task(careful.wait(id))
+        with monkeypatch.context() as patch:
+            patch.setattr(workflow, "SILENCE_SECONDS", 0)
+            await until(lambda: "No worker serves queue toolturn-" in caplog.text)
+        async with worker(agent, fleet.client):
+            assert (await waiting).reason == "approval"
+
+
 async def test_mistakes_are_named(fleet):
     for make in Remote, worker:
         with pytest.raises(UsageError, match="pass journal="):
@@ -365,6 +446,8 @@ async def test_mistakes_are_named(fleet):
         for method in remote.wait, remote.cancel, remote.resume:
             with pytest.raises(UsageError, match="has no run 'typo'"):
                 await method("typo")
+        with pytest.raises(UsageError, match="queue must be a name"):
+            Remote(fleet.agent, fleet.client, queue="")
         with pytest.raises(UsageError, match="shorter id"):
             await remote.submit("Go", run_id="語" * 400)
 

@@ -19,7 +19,7 @@ def command(
     target: TargetArgument,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Temporal's; else localhost:7233.")] = None,
     namespace: Annotated[str | None, typer.Option(metavar="NAME", help="Temporal's namespace.")] = None,
-    queue: Annotated[str, typer.Option(metavar="NAME", help="The task queue. Each agent needs its own.")] = "toolturn",
+    queue: Annotated[str | None, typer.Option(metavar="NAME", help="The task queue; else the agent's own.")] = None,
     concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="How many runs to drive at once.")] = 100,
     grace: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="For calls to finish on a stop.")] = 25,
     model: ModelOption = None,
@@ -56,7 +56,7 @@ async def _serve(agent: "Agent[Any]", address: str | None, namespace: str | None
         stop, loop = asyncio.create_task((asked := asyncio.Event()).wait()), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(asked.set))
-        say(f"Serving queue {options['queue']} at {address}, with the journal {agent.journal._store.name}.")
+        say(f"Serving queue {server.task_queue} at {address}, with the journal {agent.journal._store.name}.")
         await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
         if asked.is_set():
             signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -26,6 +26,7 @@ from ..loop.log import Log, replayed
 from ..loop.plan import Plan
 from . import workflow
 from .orders import Orders, store_of
+from .queue import queue_of
 
 CANCEL_POLL_SECONDS = 1.0
 
@@ -36,7 +37,7 @@ def worker(
     agent: Agent[Any],
     client: Client,
     *,
-    queue: str = "toolturn",
+    queue: str | None = None,
     deps: Any = None,
     concurrency: int = 100,
     grace: float = 25,
@@ -44,14 +45,15 @@ def worker(
     """A Temporal worker for the agent's runs on `queue`: `await worker(...).run()`, or `async with worker(...)`.
 
     Args:
+        queue: By default, one that only this agent has.
         concurrency: How many runs it drives at once. Those that wait do not count.
         grace: The seconds that running calls and replies get to finish once it is shut down.
     """
-    if type(concurrency) is not int or concurrency < 1 or not 0 <= grace < math.inf or not queue:
-        raise UsageError("A worker needs a queue's name, a concurrency of 1 or more, and a grace of 0 seconds or more.")
+    if type(concurrency) is not int or concurrency < 1 or not 0 <= grace < math.inf:
+        raise UsageError("A worker needs a concurrency of 1 or more, and a grace of 0 seconds or more.")
     return Worker(
         client,
-        task_queue=queue,
+        task_queue=queue_of(agent._plan, queue),
         workflows=[workflow.RunWorkflow],
         activities=[_Advancer(agent._plan, deps, grace).advance],
         max_concurrent_activities=concurrency,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..errors import UsageError
+from ..errors import ToolError, UsageError
 from ..journal.store import Store
 from ..journal.tables import run_key
 from ..loop.decisions import decide
@@ -85,6 +85,8 @@ class Orders:
         return run_key(self.log.id, repr((self.log.start.key, *moment)))
 
     def _pack(self, id: str, decision: Decision) -> bytes:
+        if isinstance(decision, Answer) and isinstance(decision.value, ToolError):
+            return encode([id, "Error", {"text": str(decision.value)}])
         if isinstance(decision, Answer):  # Any object becomes content here. The worker cuts that to size.
             media = Media(model=self._plan.prefix.model)
             decision = Answer(to_content(decision.value, chars=sys.maxsize, media=media, call_id=id, readable=False)[0])
@@ -93,6 +95,8 @@ class Orders:
 
 def _unpack(value: bytes) -> tuple[str, Decision]:
     id, kind, fields = decode(value)
+    if kind == "Error":
+        return id, Answer(ToolError(fields["text"]))
     if isinstance(fields.get("value"), list):
         return id, Answer(Blocks(fields["value"]))
     kinds: dict[str, Any] = {"Approve": Approve, "Deny": Deny, "Answer": Answer, "Retry": Retry}

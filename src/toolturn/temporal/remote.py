@@ -1,11 +1,15 @@
 """The client. Each method writes to the journal and then wakes the run's workflow, and is safe to repeat."""
 
 import asyncio
+import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Generic
 
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -18,17 +22,21 @@ from ..loop.run import OutputT, Run
 from ..threads import in_thread
 from . import workflow
 from .orders import Orders, store_of
+from .queue import queue_of
 
 SLOWEST_POLL_SECONDS = 0.5
 _BUSY_SECONDS = 20  # Longer than the lease of a client that died.
 _ID_BYTES = 1000  # Temporal's limit.
 
+logger = logging.getLogger("toolturn")
+
 
 class Remote(Generic[OutputT]):
     """An agent whose runs are driven by the workers of `queue`. Its `system` and tool definitions go into new runs."""
 
-    def __init__(self, agent: Agent[OutputT], client: Client, *, queue: str = "toolturn") -> None:
-        self._plan, self._store, self._client, self._queue = agent._plan, store_of(agent._plan), client, queue
+    def __init__(self, agent: Agent[OutputT], client: Client, *, queue: str | None = None) -> None:
+        self._plan, self._store, self._client = agent._plan, store_of(agent._plan), client
+        self._queue, self._warned = queue_of(agent._plan, queue), False
 
     async def submit(
         self,
@@ -73,7 +81,8 @@ class Remote(Generic[OutputT]):
 
         async def write() -> str:
             if (await self._head(run_id))[0] in ("failed", "limit", "cancelled"):
-                await (await opening.resume(self._plan, run_id, None, None, None)).log.release()
+                workers_deps = object()  # Nothing runs here.
+                await (await opening.resume(self._plan, run_id, None, workers_deps, None)).log.release()
             return run_id
 
         await self._wake(await _once_free(write))
@@ -105,6 +114,8 @@ class Remote(Generic[OutputT]):
             seen, closed = head, False
             if time.monotonic() - checked > workflow.SILENCE_SECONDS:
                 checked, closed = time.monotonic(), not await self._has_workflow(run_id)
+                with contextlib.suppress(RPCError):
+                    await self._warn_if_unserved()
             await asyncio.sleep(pause := min(pause * 1.5, SLOWEST_POLL_SECONDS))
 
     async def _head(self, run_id: str) -> tuple[str, int]:
@@ -118,6 +129,16 @@ class Remote(Generic[OutputT]):
         except RPCError as error:
             return error.status != RPCStatusCode.NOT_FOUND  # An outage is waited out.
         return found.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+
+    async def _warn_if_unserved(self) -> None:
+        if self._warned:
+            return
+        request = DescribeTaskQueueRequest(namespace=self._client.namespace, task_queue=TaskQueue(name=self._queue))
+        if not ((await self._client.workflow_service.describe_task_queue(request)).pollers or self._warned):
+            self._warned = True
+            logger.warning(
+                "No worker serves queue %s. Start one for the same agent, or name one queue on both sides.", self._queue
+            )
 
     async def _wake(self, run_id: str) -> str:
         try:
