@@ -650,7 +650,7 @@ async def flaky(url):
 
         async def answers():
             while (data := await from_server.read(65536)) and fault != "answer lost":
-                to_client.write(data)
+                to_client.write(b"" if fault == "silence" else data)
             to_client.close()
 
         answering = asyncio.create_task(answers())
@@ -673,9 +673,11 @@ async def flaky(url):
         await asyncio.gather(*tasks)
 
 
-@pytest.mark.parametrize("fault", ["request lost", "answer lost"])
-async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, flaky, fault):
+@pytest.mark.parametrize("fault", ["request lost", "answer lost", "silence"])
+async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, flaky, fault, monkeypatch):
     store, faults = flaky
+    if fault == "silence":  # The connection stays up, as when the server behind a pooler hangs.
+        monkeypatch.setattr("toolturn.journal.postgres._SILENCE_SECONDS", 0.05)
     await store.put("warm", b"")
 
     async def despite_fault(step):

@@ -1,12 +1,14 @@
 """A journal in PostgreSQL. Time is the server's, and a client that freezes in a transaction is cut off."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
-from toolturn.journal.database import Unusable, missing_migrations
+from toolturn.journal.database import T, Unusable, missing_migrations
 from toolturn.journal.tables import MIGRATIONS
 
 # The URL overrides these. Without them, a server that vanishes goes unnoticed for hours.
@@ -27,8 +29,30 @@ _BEGIN = """
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
 _MIGRATION_LOCK = int.from_bytes(b"toolturn")
+_SILENCE_SECONDS = 20.0
 
 _reached: set[str] = set()  # Only these are waited for: a server that never answered is more likely a typo.
+
+
+class _Connection(psycopg.Connection[Any]):
+    """Keepalives are answered by the kernel, so they do not notice a server, or a pooler, that hangs."""
+
+    def wait(self, gen: PQGen[T], *args: Any, **options: Any) -> T:
+        return super().wait(_unless_silent(gen), *args, **options)
+
+
+def _unless_silent(exchange: PQGen[T]) -> PQGen[T]:
+    heard = time.monotonic()
+    try:
+        wanted = next(exchange)
+        while True:
+            if ready := (yield wanted):  # psycopg also sends a zero several times a second.
+                heard = time.monotonic()
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise psycopg.OperationalError("the server stopped answering")
+            wanted = exchange.send(ready)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 class Postgres:
@@ -46,7 +70,7 @@ class Postgres:
             options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url) | {"client_encoding": "UTF8"}
         except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
             raise Unusable("its URL is malformed. Check the options, and percent-encode the password.") from None
-        self._cursor = psycopg.connect(autocommit=True, **options).cursor()
+        self._cursor = _Connection.connect(autocommit=True, **options).cursor()
         _reached.add(self._url)
         if self._cursor.connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
             raise Unusable("the database cannot hold all of Unicode. Create one with ENCODING 'UTF8'.")
