@@ -70,10 +70,10 @@ def test_the_fake_names_a_limit_that_it_cannot_keep(limits):
 
 
 @pytest.mark.both_transports
-@pytest.mark.parametrize("limits", [{"requests": 100}, {"input_tokens": 10_100}, {"output_tokens": 5000}], ids=str)
+@pytest.mark.parametrize("limits", [{"requests": 30}, {"input_tokens": 3030}, {"output_tokens": 1500}], ids=str)
 async def test_a_crowd_is_paced_by_each_limit(make_agent, limits):
     with FakeAPI(lambda body: "four" * 49, rate_limits=limits | {"seconds": 0.5}) as api:
-        await crowd(make_agent(api), 160, "four" * 100)
+        await crowd(make_agent(api), 60, "four" * 100)
     assert len(api.refused) <= 1
 
 

@@ -183,21 +183,25 @@ def test_misuse_is_refused_at_the_call(arguments, words):
 
 
 @pytest.mark.parametrize("failures", [0, 2])
-async def test_the_first_reply_warms_the_cache_before_the_rest_are_sent(make_agent, quick_retries, failures):
+async def test_the_first_reply_warms_the_cache_before_the_rest_are_sent(
+    make_agent, quick_retries, monkeypatch, failures
+):
+    monkeypatch.setattr("toolturn.transport.warming.LONGEST_WAIT", 600)
     numbers = itertools.count()
 
     async def model(body):
         if (number := next(numbers)) <= failures:
             await asyncio.sleep(0.05)
             assert len(api.requests) == number + 1
-            return error(529) if number < failures else [pause(0.3), "Done."]
+            return error(529) if number < failures else [pause(600), "Done."]
         return "Done."
 
     with FakeAPI(model) as api:
-        runs = [run async for run in make_agent(api, system=LONG).map(prompts(8))]
-    assert [run.usage.cache_read_input_tokens > 0 for run in runs] == [True] * 7 + [
-        False
-    ]  # They wait only for its start.
+        before = asyncio.all_tasks()
+        async with aclosing(make_agent(api, system=LONG).map(prompts(8))) as runs:
+            rest = [await anext(runs) for _ in range(7)]  # The first reply has begun, and does not end.
+        assert asyncio.all_tasks() <= before
+    assert all(run.usage.cache_read_input_tokens > 1000 > run.usage.cache_creation_input_tokens for run in rest)
 
 
 async def test_finished_runs_are_not_kept(make_agent):
