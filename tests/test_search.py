@@ -135,7 +135,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         Agent("claude-sonnet-5-6", tools=crowd(101), search="semantic", base_url="http://127.0.0.1:1")
 
 
-@pytest.mark.parametrize(("hybrid", "floor"), [(False, 0.87), pytest.param(True, 0.92, marks=semantic)])
+@pytest.mark.parametrize(("hybrid", "floor"), [(False, 0.87), pytest.param(True, 0.93, marks=semantic)])
 def test_recall_on_questions_from_users(corpus, hybrid, floor):
     questions = [each for each in corpus("tool-selection") if each["category"].startswith("live_")]
     index = ToolIndex(real(tool for each in questions for tool in each["tools"]), semantic=hybrid)
@@ -156,6 +156,8 @@ def test_meaning_finds_what_words_do_not():
 def test_a_model_in_a_folder(tmp_path):
     from huggingface_hub import hf_hub_download
 
+    with pytest.raises(DefinitionError, match="no folder"):
+        ToolIndex(TOOLS, semantic=tmp_path / "none")
     index = ToolIndex(TOOLS, semantic=tmp_path)
     with pytest.raises(DefinitionError, match=r"tokenizer\.json and onnx/model\.onnx"):
         index.search("is it raining")

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from ..errors import DefinitionError
 from ..tools.context import Context
 from ..tools.results.blocks import Blocks
 from ..tools.tool import Tool
+from ..tools.vetting import log
 from ..wire.definitions import is_custom
 from ..wire.json import JSON
 from ..wire.models import traits
@@ -48,13 +50,24 @@ def defer(
     return tools | {name: search}, [*sent, search.definition]
 
 
+class _Forgiving(ToolIndex):
+    """In a run the search is the only way to a deferred tool, so it must outlive its embedding model."""
+
+    def _embed(self, model: str) -> Any:
+        try:
+            return super()._embed(model)
+        except DefinitionError as error:
+            log.warning("Tools are searched by their words alone. %s", error)
+            return None
+
+
 def _search_tool(name: str, tools: Tools, topics: str, semantic: bool | str | os.PathLike[str]) -> Tool[..., Any]:
     # Loaded tools are searched too: a model that asks for one must not be told that there is none.
-    index = ToolIndex([tool for tool in tools.values() if not tool.toolset], semantic=semantic)
+    index = _Forgiving([tool for tool in tools.values() if not tool.toolset], semantic=semantic)
 
     def search(input: JSON, ctx: Context[Any]) -> Blocks | str:
-        withdrawn = ctx._driver.state.withdrawn if ctx._driver else ()
-        found = [hit.name for hit in index.search(input["query"], HITS + len(withdrawn)) if hit.name not in withdrawn]
+        gone = tools.keys() - ctx._driver.calls.tools.keys() if ctx._driver else ()
+        found = [hit.name for hit in index.search(input["query"], HITS + len(gone)) if hit.name not in gone]
         if not found:
             return f"No tool matches. Try other words for the action and what it acts on. {topics}"
         return Blocks([{"type": "tool_reference", "tool_name": name} for name in found[:HITS]])

@@ -30,6 +30,11 @@ class ToolIndex:
         self._model = DEFAULT_MODEL if semantic is True else os.path.expanduser(semantic) if semantic else None
         if self._model and not all(map(find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
             raise DefinitionError('Semantic search needs an extra; install it with: pip install "toolturn[semantic]"')
+        is_path = isinstance(semantic, os.PathLike) or str(semantic).startswith((".", "/", "~"))
+        if self._model and is_path and not os.path.isdir(self._model):
+            raise DefinitionError(
+                f"There is no folder {self._model!r} to read an embedding model from; correct the path."
+            )
         self._lock = threading.Lock()
         self._names: dict[str, list[int]] = {}
 
@@ -50,15 +55,22 @@ class ToolIndex:
     def _build(self) -> None:
         from .lexical import Lexical
 
-        self._semantic = None
-        if self._model:
-            from .semantic import Semantic
-
-            self._semantic = Semantic(self._model, [summary(tool) for tool in self._tools])
+        self._semantic = self._embed(self._model) if self._model else None
         self._lexical = Lexical((tool.source_name, full_text(tool)) for tool in self._tools)
         for place, tool in enumerate(self._tools):
             for name in {tool.name.casefold(), tool.source_name.casefold()}:
                 self._names.setdefault(name, []).append(place)
+
+    def _embed(self, model: str) -> Any:
+        try:
+            from .semantic import Semantic
+
+            return Semantic(model, list(map(full_text, self._tools)), list(map(summary, self._tools)))
+        except Exception as error:  # The libraries have no base class in common, and a model may load but not run.
+            raise DefinitionError(
+                f"The embedding model {model!r} cannot be used; name a Hugging Face repository that can be reached, or "
+                f"a folder, with tokenizer.json and onnx/model.onnx. {type(error).__name__}: {error}"
+            ) from error
 
     def _named(self, query: str) -> list[int]:
         """A name that is also a plain word, such as `add`, counts only as the whole query."""

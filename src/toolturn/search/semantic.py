@@ -9,7 +9,6 @@ import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 from tokenizers import Tokenizer, Truncation
 
-from ..errors import DefinitionError
 from ..wire.json import clean
 from .index import DEFAULT_MODEL
 from .text import spaced
@@ -20,12 +19,12 @@ WEAK_MATCH = 20  # About the BM25 score of one rare word. It keeps the best of s
 
 
 class Semantic:
-    def __init__(self, model: str, texts: Sequence[str]) -> None:
+    def __init__(self, model: str, texts: Sequence[str], summaries: Sequence[str]) -> None:
         self._tokenizer, self._session = _load(model)
         self._inputs = [input.name for input in self._session.get_inputs()]
         self._vectors = np.stack([_unit(self._tokens(text).mean(axis=0)) for text in texts])
         # A vector for every token of every tool would fill the memory, so they are made again for the shortlist.
-        self._tokens_of = lru_cache(maxsize=256)(lambda place: _unit(self._tokens(texts[place])))
+        self._tokens_of = lru_cache(maxsize=256)(lambda place: _unit(self._tokens(summaries[place])))
 
     def rank(self, query: str, lexical: dict[int, float], k: int) -> list[int]:
         """The best places. Scores are added, not ranks, so that a clear lead on one side counts."""
@@ -33,12 +32,12 @@ class Semantic:
         meaning = self._vectors @ _unit(tokens.mean(axis=0))
         words = np.zeros_like(meaning)
         words[list(lexical)] = list(lexical.values())
-        words /= 2 * (words.max() + WEAK_MATCH)
+        words /= 4 * (words.max() + WEAK_MATCH)
         places: list[int] = np.argsort(-(meaning + words), kind="stable")[: max(k, SHORTLIST)].tolist()
         tokens = _unit(tokens)
 
         def score(place: int) -> Any:
-            # How near each token of the tool comes to some token of the query: the query's other words do no harm.
+            # How near each token of the summary comes to some token of the query, whose other words do no harm.
             covered = (self._tokens_of(place) @ tokens.T).max(axis=1).mean()
             return (meaning[place] + 2 * covered) / 3 + words[place]
 
@@ -60,16 +59,10 @@ def _unit(vectors: Any) -> Any:
 def _load(model: str) -> tuple[Any, Any]:
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        tokenizer = Tokenizer.from_file(_file(model, "tokenizer.json")).compile()
-        # The default has 8-bit weights that rank as well in a third of the time.
-        weights = _file(model, "onnx/model_quantized.onnx" if model == DEFAULT_MODEL else "onnx/model.onnx")
-        return tokenizer, onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # The three libraries have no base class in common.
-        raise DefinitionError(
-            f"The embedding model {model!r} cannot be loaded; name a Hugging Face repository that can be reached, or a "
-            f"folder, with tokenizer.json and onnx/model.onnx. {type(error).__name__}: {error}"
-        ) from error
+    tokenizer = Tokenizer.from_file(_file(model, "tokenizer.json")).compile()
+    # The default has 8-bit weights that rank as well in a third of the time.
+    weights = _file(model, "onnx/model_quantized.onnx" if model == DEFAULT_MODEL else "onnx/model.onnx")
+    return tokenizer, onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
 
 
 def _file(model: str, name: str) -> str:

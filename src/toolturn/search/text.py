@@ -15,7 +15,7 @@ def spaced(text: str) -> str:
 
 
 def summary(tool: Tool[..., Any]) -> str:
-    """The name, the description and the parameters' names. More would blur an embedding, which is an average."""
+    """The name, the description and the parameters' names."""
     names = [name for schema in nodes(tool.definition.get("input_schema", {})) for name in schema.get("properties", ())]
     return f"{tool.source_name}. {tool.definition.get('description', '')}. {' '.join(names)}"
 
