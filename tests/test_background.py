@@ -7,7 +7,19 @@ import threading
 
 import pytest
 
-from toolturn import Agent, Answer, Approve, Context, DefinitionError, Limits, Retry, ToolError, check_history, tool
+from toolturn import (
+    Agent,
+    Answer,
+    Approve,
+    Context,
+    DefinitionError,
+    Limits,
+    Retry,
+    ToolError,
+    UsageError,
+    check_history,
+    tool,
+)
 from toolturn.testing import FakeAPI, call, error
 
 pytestmark = pytest.mark.timeout(20)
@@ -162,6 +174,14 @@ async def test_without_the_feature_it_is_an_ordinary_call(make_agent, model):
     with FakeAPI([build.soon(call("build")), "Built."]) as api:
         run = await make_agent(api, model, tools=[build.tool]).run("Go")
     assert (results(run.messages), len(api.requests[0]["tools"])) == ([("build", None, "built")], 1)
+
+
+async def test_wait_cannot_be_withdrawn(make_agent):
+    with FakeAPI(["Done."]) as api:
+        async with make_agent(api, tools=[Build().tool]).stream("Go") as stream:
+            with pytest.raises(UsageError, match="needs the wait tool"):
+                stream.remove_tools("wait")
+            [event async for event in stream]
 
 
 def test_the_name_wait_is_taken():

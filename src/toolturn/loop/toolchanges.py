@@ -18,8 +18,8 @@ BY_REFERENCE = ("bedrock", "mantle", "vertex")
 
 
 def add(driver: "Driver", functions: Iterable[Any]) -> dict[str, Tool[..., Any]]:
-    state, added = driver.state, {}
-    known = definitions(state)
+    state, known = driver.state, definitions(driver.state)
+    added: dict[str, Tool[..., Any]] = {}
     for tool in map(as_tool, functions):
         if tool.toolset:
             raise UsageError(f"A toolset cannot be added in mid-run; give {tool.name!r} to the agent from the start.")
