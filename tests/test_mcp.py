@@ -382,6 +382,13 @@ def test_bad_arguments(target, options, message):
     assert "secret" not in str(raised.value)
 
 
+def test_a_connection_is_no_list_of_tools_and_a_dict_is_no_file():
+    with pytest.raises(UsageError, match="with connect"):
+        Toolbox(connect(["x"]))
+    with pytest.raises(UsageError, match="a file's path"):
+        connect_all({"mcpServers": {}})
+
+
 def test_a_missing_extra_gives_the_command():
     program = "import sys; sys.modules['mcp'] = None; import toolturn.mcp"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

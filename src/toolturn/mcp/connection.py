@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ..blocking import wait
 from ..errors import DefinitionError, UsageError
@@ -78,6 +78,9 @@ class Connection:
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError("An MCP connection gives its tools when it is opened: `with connect(...) as tools:`.")
 
     def close(self) -> None:
         """Disconnect, and wait for the servers' processes to end. Closing twice does nothing."""
@@ -173,6 +176,8 @@ def connect_all(
     path: str | os.PathLike[str], *, trust: bool = False, approval: Approval = False, connect_seconds: float = 30
 ) -> Connection:
     """The tools of every server in an `mcpServers` file, each with its server's name as prefix."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"connect_all takes a file's path, not a {type(path).__name__}; for one server, use connect.")
     sources = [_Source(transport, transport.label, allow, deny) for transport, allow, deny in read_config(path)]
     return Connection(sources, trust, approval, connect_seconds)
 
