@@ -73,13 +73,14 @@ class Asker:
     async def send(self, request: Request, listener: Listener) -> APIError | None:
         """One attempt. If it fails, what it was billed is recorded and listeners are told."""
         await self.driver.log.save()
+        idle = self.driver.limits.idle_seconds
         request = request._replace(tag=f"{self.state.start.key}-{len(self.state.bills)}")
         try:
             with tracing.span(
                 "chat", request.model, platform=self.plan.transport.platform, model=request.model
             ) as span:
                 try:
-                    await self.plan.transport.send(request, listener.reply, self.driver.limits.idle_seconds)
+                    await self.plan.transport.send(request, listener.reply, idle, self.driver.seconds_left(time.time()))
                 finally:
                     if span:
                         self._describe(span, request, listener.reply.message)
@@ -102,7 +103,7 @@ class Asker:
                 return None
             raise error
         failures = self.state.faults.get("api", 0)
-        if failures > driver.limits.retries:
+        if failures > driver.limits.retries and driver.seconds_left(time.time()) > 0:
             raise error
         backoff = min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(failures - 1, 10)) * random.uniform(0.5, 1)
         delay = backoff if error.retry_after is None else error.retry_after + min(backoff, error.retry_after) / 4
