@@ -505,6 +505,10 @@ def locked(where):
 
 async def test_a_lock_stops_the_run_before_its_effect_and_not_the_event_loop(where, make_agent, monkeypatch):
     monkeypatch.setattr("toolturn.journal.database.PATIENCE_SECONDS", 0)
+    if "://" in where:
+        from toolturn.journal import postgres
+
+        monkeypatch.setattr(postgres, "_BEGIN", postgres._BEGIN.replace("'1s'", "'250ms'"))
     paid, ticks = [], 0
     with FakeAPI([PAY, PAY, "Done."]) as api, contextlib.ExitStack() as locks:
 

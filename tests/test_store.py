@@ -64,8 +64,12 @@ def short_lease(monkeypatch):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def impatient(where, monkeypatch):
     monkeypatch.setattr(database, "PATIENCE_SECONDS", 0)
+    if "://" in where:
+        from toolturn.journal import postgres
+
+        monkeypatch.setattr(postgres, "_BEGIN", postgres._BEGIN.replace("'1s'", "'250ms'"))
 
 
 PRELUDE = """

@@ -35,6 +35,7 @@ pytest.importorskip("temporalio")
 from temporalio.client import Client, WorkflowFailureError
 
 from toolturn.temporal import Remote, worker, workflow
+from toolturn.temporal.queue import queue_of
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TEMPORAL_")}
 
@@ -107,6 +108,8 @@ async def test_a_run_waits_without_a_worker_and_only_ids_cross_temporal(fleet):
     class Verdict(BaseModel):
         text: str
 
+    class Refusal(Deny): ...
+
     calls = [call("refund", cents=cents) for cents in range(5)]
     with FakeAPI([calls, '{"text": "other"}', '{"text": "SECRET answer"}']) as api:
         remote = fleet.open(api, output=Verdict)
@@ -115,7 +118,11 @@ async def test_a_run_waits_without_a_worker_and_only_ids_cross_temporal(fleet):
             run = await remote.wait(id)
             assert (run.status, run.reason, fleet.effects) == ("waiting", "approval", [])
             assert (await remote.wait(await remote.submit("Is the one slot free?"))).output.text == "other"
-            decisions = [Approve({"cents": 10}), Deny("SECRET reason"), Answer(Verdict(text="SECRET value"))]
+            decisions = [
+                Approve({"cents": 10}),
+                Refusal(ValueError("SECRET reason")),
+                Answer(Verdict(text="SECRET value")),
+            ]
             decisions += [Answer(Document("SECRET page")), Answer(ToolError("SECRET error"))]
             await remote.decide(id, dict(zip([each.id for each in run.pending], decisions, strict=True)))
             seen = [run async for run in remote.watch(id)]
@@ -371,8 +378,8 @@ async def test_a_history_of_ten_megabytes(fleet):
 
 
 def default_queue(**changes):
-    settings = {"model": "claude-sonnet-5-6", "tools": [refund, note], "journal": "unused.db"} | changes
-    return Remote(Agent(**settings, base_url="http://127.0.0.1:1"), None)._queue
+    settings = {"model": "claude-sonnet-5-6", "tools": [refund, note]} | changes
+    return queue_of(Agent(**settings, base_url="http://127.0.0.1:1")._plan, None)
 
 
 def test_only_the_same_agent_has_the_same_default_queue():
@@ -446,6 +453,8 @@ async def test_mistakes_are_named(fleet):
         for method in remote.wait, remote.cancel, remote.resume:
             with pytest.raises(UsageError, match="has no run 'typo'"):
                 await method("typo")
+        with pytest.raises(UsageError, match=r"Client\.connect"):
+            Remote(fleet.agent, "127.0.0.1:1")
         with pytest.raises(UsageError, match="queue must be a name"):
             Remote(fleet.agent, fleet.client, queue="")
         with pytest.raises(UsageError, match="shorter id"):

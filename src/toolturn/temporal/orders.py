@@ -5,7 +5,7 @@ first decision stands, and an order that is old or sent twice does nothing.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..errors import ToolError, UsageError
@@ -85,19 +85,30 @@ class Orders:
         return run_key(self.log.id, repr((self.log.start.key, *moment)))
 
     def _pack(self, id: str, decision: Decision) -> bytes:
-        if isinstance(decision, Answer) and isinstance(decision.value, ToolError):
-            return encode([id, "Error", {"text": str(decision.value)}])
-        if isinstance(decision, Answer):  # Any object becomes content here. The worker cuts that to size.
-            media = Media(model=self._plan.prefix.model)
-            decision = Answer(to_content(decision.value, chars=sys.maxsize, media=media, call_id=id, readable=False)[0])
-        return encode([id, type(decision).__name__, decision])
+        match decision:
+            case Approve(input):
+                return encode([id, "approve", input])
+            case Deny(reason):
+                return encode([id, "deny", str(reason or "")])
+            case Retry(attempt):
+                return encode([id, "retry", attempt])
+            case Answer(ToolError() as error):
+                return encode([id, "error", str(error)])
+            case Answer(value):  # Any object becomes content here. The worker cuts that to size.
+                media = Media(model=self._plan.prefix.model)
+                content, _ = to_content(value, chars=sys.maxsize, media=media, call_id=id, readable=False)
+                return encode([id, "answer", content])
+
+
+_DECISIONS: dict[str, Callable[[Any], Decision]] = {
+    "approve": Approve,
+    "deny": Deny,
+    "retry": Retry,
+    "error": lambda text: Answer(ToolError(text)),
+    "answer": lambda content: Answer(Blocks(content) if isinstance(content, list) else content),
+}
 
 
 def _unpack(value: bytes) -> tuple[str, Decision]:
-    id, kind, fields = decode(value)
-    if kind == "Error":
-        return id, Answer(ToolError(fields["text"]))
-    if isinstance(fields.get("value"), list):
-        return id, Answer(Blocks(fields["value"]))
-    kinds: dict[str, Any] = {"Approve": Approve, "Deny": Deny, "Answer": Answer, "Retry": Retry}
-    return id, kinds[kind](**fields)
+    id, kind, argument = decode(value)
+    return id, _DECISIONS[kind](argument)

@@ -35,6 +35,8 @@ class Remote(Generic[OutputT]):
     """An agent whose runs are driven by the workers of `queue`. Its `system` and tool definitions go into new runs."""
 
     def __init__(self, agent: Agent[OutputT], client: Client, *, queue: str | None = None) -> None:
+        if not isinstance(client, Client):  # Found at the first use, it would leave a run that nobody drives.
+            raise UsageError(f"Remote takes `await Client.connect(address)`, not a {type(client).__name__}.")
         self._plan, self._store, self._client = agent._plan, store_of(agent._plan), client
         self._queue, self._warned = queue_of(agent._plan, queue), False
 
