@@ -11,7 +11,7 @@ import anthropic
 import pytest
 
 from toolturn import APIError, Limits
-from toolturn.testing import FakeAPI, error, reply
+from toolturn.testing import FakeAPI, error, pause, reply
 
 ASK = {"model": "claude-sonnet-5-6", "max_tokens": 100, "messages": [{"role": "user", "content": "Hi"}]}
 LONG = "You sort support tickets. " * 400
@@ -74,6 +74,12 @@ def test_the_fake_names_a_limit_that_it_cannot_keep(limits):
 async def test_a_crowd_is_paced_by_each_limit(make_agent, limits):
     with FakeAPI(lambda body: "four" * 49, rate_limits=limits | {"seconds": 0.5}) as api:
         await crowd(make_agent(api), 60, "four" * 100)
+    assert len(api.refused) <= 1
+
+
+async def test_output_that_was_overrated_is_given_back_only_once(make_agent):
+    with FakeAPI(lambda body: [pause(0.1), "four" * 49], rate_limits={"output_tokens": 1500, "seconds": 1}) as api:
+        await crowd(make_agent(api), 45)
     assert len(api.refused) <= 1
 
 

@@ -216,7 +216,8 @@ class Governor:
         unwritten = _Cost(output=min(ticket.unsettled.output, self._unsettled.output)).of(kind)
         least = remaining - later - ticket.unsettled.of(kind) + (kind == "requests")
         most = remaining + max(0, refill - later) - unwritten
-        bucket.level, bucket.told = max(least, min(bucket.fill(now), most), -limit), remaining - later
+        floor = -limit - _Cost(output=self._unsettled.output).of(kind)  # What is refunded later must stay taken.
+        bucket.level, bucket.told = max(least, min(bucket.fill(now), most), floor), remaining - later
 
 
 def _seconds_until(reset: str, date: str | None) -> float:
