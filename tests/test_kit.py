@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import json
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -452,16 +453,75 @@ def test_restored():
 """
 
 
-def test_the_fixture_in_a_project_of_its_own(tmp_path, monkeypatch):
-    (tmp_path / "test_mine.py").write_text(USER_TESTS)
+def users_tests(source, folder, monkeypatch):
+    (folder / "test_mine.py").write_text(source)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "x-team: a")
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "300")
     command = [sys.executable, "-m", "pytest", "-p", "toolturn.testing.plugin", "-q", "--tb=no", "-Werror"]
-    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+
+
+def test_the_fixture_in_a_project_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "x-team: a")
+    with socket.socket() as proxy:  # It refuses connections, as a company's proxy cannot reach this machine.
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "example.invalid")
+        output = users_tests(USER_TESTS, tmp_path, monkeypatch)
     assert "test_leftover - AssertionError: FakeAPI's script has unused steps" in output
     assert "test_own_failure - KeyError" in output
     assert "2 failed, 3 passed, 1 skipped in" in output
+
+
+APP = """
+import os, anthropic, pytest
+from toolturn import Agent
+
+REAL, MODEL = os.environ["ANTHROPIC_BASE_URL"], "claude-sonnet-5-6"
+sdk = anthropic.Anthropic()
+bedrock = dict(aws_access_key="dummy", aws_secret_key="dummy", aws_region="us-east-1")
+vertex = dict(project_id="p", region="r")
+AGENTS = [
+    Agent(MODEL),
+    Agent(MODEL, base_url=REAL + "/gateway", api_key="real-key"),
+    Agent(MODEL, client=sdk),
+    Agent(MODEL, client=anthropic.AnthropicBedrock(base_url=REAL, **bedrock)),
+    Agent(MODEL, client=anthropic.AnthropicVertex(base_url=REAL + "/v1", access_token="real-key", **vertex)),
+    Agent(MODEL, client=anthropic.AnthropicFoundry(base_url=REAL + "/anthropic", api_key="real-key")),
+]
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_made_at_import(fake_api, agent):
+    api = fake_api(["Fake."])
+    assert agent.run_sync("Hi").output == "Fake." and "real-key" not in str(api.headers)
+
+def test_other_ways_to_ask(fake_api):
+    api = fake_api(lambda body: "Fake.")
+    sdk.messages.create(model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
+    Agent(MODEL, base_url=REAL, api_key="real-key").run_sync("Hi")
+    assert [run.output for run in AGENTS[0].map_sync(["Hi"], batch=True)] == ["Fake."]
+
+def test_two_fakes(fake_api):
+    first, second = fake_api(["One.", "Two."]), fake_api(["Three."])
+    clients = [{"base_url": first.url}, {"client": anthropic.Anthropic(base_url=first.url)}, {}]
+    assert [AGENTS[0].with_options(**each).run_sync("Hi").output for each in clients] == ["One.", "Two.", "Three."]
+
+def test_too_early(fake_api):
+    AGENTS[0].run_sync("Hi")
+
+def test_without_the_fixture():
+    assert AGENTS[0].run_sync("Hi").output == AGENTS[2].run_sync("Hi").output == "Real."
+"""
+
+
+def test_with_the_fixture_no_agent_or_client_reaches_its_own_server(tmp_path, monkeypatch):
+    with FakeAPI(lambda body: "Real.") as real:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", real.url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "real-key")
+        output = users_tests(APP, tmp_path, monkeypatch)
+    assert (len(real.requests), real.batches) == (2, []), output
+    assert re.search(r"test_too_early - .*Call fake_api\(script\) before", output)
+    assert "1 failed, 9 passed in" in output
 
 
 def post(url, messages=({"role": "user", "content": "Hi"},), **fields):
@@ -553,6 +613,7 @@ def refusal(monkeypatch, capsys, *arguments):
         (b'["a", {"call": "a", "arguments": {}}]', "step 2: \"call\" does not take 'arguments'; it takes input"),
         (b'[{"call": "a", "input": "{}"}]', '"input" is wrong'),
         (b'[{"call": "a", "input": {"x": NaN}}]', "NaN is not JSON"),
+        (b'[{"call": "a", "input": {"x": 1e999}}]', "1e999"),
         (b'[{"name": "a"}]', "not understood"),
         (b'[["a", {"error": 500}]]', "not understood"),
         (b'[{"error": 5290}]', '"error" is wrong'),

@@ -1,10 +1,25 @@
 """JSON as people save it. An error names the place and shows no value, which may be a secret."""
 
 import json
+import math
 import os
 from typing import Any
 
 from .errors import UsageError
+
+
+def document(path: str | os.PathLike[str], max_mib: int = 256) -> Any:
+    """The value of a file that will be sent on as JSON. An error starts with the path."""
+    try:
+        return read(path, max_mib, parse_constant=_finite, parse_float=_finite)
+    except UsageError as error:
+        raise UsageError(f"{os.fspath(path)}: {error}") from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise UsageError(f"{text:.30} is not JSON that can be sent; write null or a finite number.")
+    return number
 
 
 def read(path: str | os.PathLike[str], max_mib: int, **options: Any) -> Any:

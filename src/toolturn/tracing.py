@@ -29,17 +29,17 @@ _FINISHES = {
 _OFF = contextlib.nullcontext()
 
 
-def _spelt_out(text: str) -> str:
+def spelt_out(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _stays_text(record: logging.LogRecord) -> bool:
     """A message is one line, and its traceback is indented: an exception can repeat whatever a model wrote."""
     if not (message := record.getMessage()).isprintable():
-        record.msg, record.args = _spelt_out(message), ()
+        record.msg, record.args = spelt_out(message), ()
     if record.exc_info:
         lines = logging.Formatter().formatException(record.exc_info).split("\n")
-        record.exc_text = "\n".join(f"  | {_spelt_out(line)}" for line in lines)
+        record.exc_text = "\n".join(f"  | {spelt_out(line)}" for line in lines)
     return True
 
 

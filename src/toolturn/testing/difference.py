@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..tracing import spelt_out
 from ..wire.json import encode
 
 _SHOWN = 300
@@ -13,18 +14,14 @@ class Divergence(AssertionError):
 
     def __init__(self, request: int, place: str, recorded: Any, current: Any, hint: str = "") -> None:
         self.request, self.place, self.recorded, self.current = request, place, recorded, current
-        texts = [_visible(encode(value).decode()) for value in (recorded, current)]
+        texts = [spelt_out(encode(value).decode()) for value in (recorded, current)]
         same = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
         start = max(0, same - _SHOWN // 3) if max(map(len, texts)) > _SHOWN else 0
         old, new = ("…" * bool(start) + t[start : start + _SHOWN] + "…" * (len(t) > start + _SHOWN) for t in texts)
         super().__init__(
-            f"Request {request} differs from the recording at {_visible(place)}\n"
+            f"Request {request} differs from the recording at {spelt_out(place)}\n"
             f"  recorded: {old}\n  current:  {new}\n{hint}If the change is meant, record the run again."
         )
-
-
-def _visible(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def differences(place: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:

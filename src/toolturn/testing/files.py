@@ -1,4 +1,4 @@
-"""Scripts and recordings as JSON files. An error names its place."""
+"""A script as a JSON file. An error names its place."""
 
 import os
 from collections.abc import Callable
@@ -11,8 +11,6 @@ from ..errors import UsageError
 from ..wire.json import JSON, encode, plain
 from ..wire.shapes import check_block, check_whole, checked_usage
 from . import script
-
-MAX_MIB = 256
 
 _Status = Annotated[int, msgspec.Meta(ge=200, le=599)]
 _Line = Annotated[str, msgspec.Meta(pattern=r"\A[ -~]*\Z")]
@@ -43,20 +41,9 @@ _TURNS = ("reply", "broken", "error", "raw")
 _NEEDED: JSON = {"text": {"text": str}, "thinking": {"thinking": str}, "tool_use": {"name": str, "input": dict}}
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        return plain(jsonfile.read(path, MAX_MIB, parse_constant=_no_constant))
-    except UsageError as error:
-        raise UsageError(f"{os.fspath(path)}: {error}") from None
-
-
-def _no_constant(name: str) -> None:
-    raise UsageError(f"{name} is not JSON; write a number.")
-
-
 def read_script(path: str | os.PathLike[str]) -> list[script.Step]:
     """Every step is checked now, so that none fails when it is served."""
-    given, steps = read_json(path), list[script.Step]()
+    given, steps = plain(jsonfile.document(path)), list[script.Step]()
     if not isinstance(given, list) or not given:
         raise UsageError(f'{os.fspath(path)}: a script is a list of steps, such as [{{"call": "ping"}}, "Done."].')
     for number, value in enumerate(given, 1):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict, Unpack, runtime_checkab
 import msgspec
 from msgspec.structs import replace
 
+from .. import jsonfile
 from ..blocking import wait
 from ..errors import ToolError, UsageError
 from ..loop import facts as f
@@ -32,7 +33,6 @@ from ..tools.tool import as_tool
 from ..tools.vetting import Cleared, Hold, vet
 from ..wire.json import JSON, plain
 from .difference import Divergence, differences
-from .files import read_json
 
 Recording = Run[Any] | JSON | str | os.PathLike[str]
 
@@ -78,7 +78,8 @@ async def replay(agent: Agent, recording: Recording, **options: Unpack[Options])
         raise TypeError(f"replay() got an unexpected keyword argument {name!r}")
     if not isinstance(agent, Agent):
         raise UsageError(f"replay takes an Agent and then the recording, not {agent!r:.100} first.")
-    live = None if (given := options.get("live")) is None else set(map(name_of, _several(given)))
+    given = options.get("live")
+    live = None if given is None else {t if isinstance(t, str) else as_tool(t).name for t in _several(given)}
     for name in sorted((live or set()).difference(_names(agent._plan))):
         raise UsageError(f"live names {name!r}, which is not among the agent's tools; correct it.")
     facts, log = _facts(recording), Log("replay", None, [])
@@ -94,10 +95,6 @@ def replay_sync(agent: Agent, recording: Recording, **options: Unpack[Options]) 
     return wait(replay(agent, recording, **options))
 
 
-def name_of(tool: str | Callable[..., Any]) -> str:
-    return tool if isinstance(tool, str) else as_tool(tool).name
-
-
 def _several(given: Any) -> Any:
     return [given] if isinstance(given, str) or callable(given) else given
 
@@ -111,7 +108,7 @@ def _facts(recording: Any) -> list[Any]:
     if isinstance(recording, Run):
         recording = {"facts": plain(recording._facts)}
     elif isinstance(recording, str | os.PathLike):
-        recording = read_json(recording)
+        recording = plain(jsonfile.document(recording))
     try:
         facts = msgspec.convert(recording["facts"], list[f.Fact])
         if not isinstance(facts[0], f.Started):
@@ -182,7 +179,7 @@ class _Player:
         block = re.search(r"messages\.\d+\.content\.(\d+)", place)
         ids = [each.get("tool_use_id") for each in message["content"][int(block[1]) :][:1]] if block and message else []
         calls = [call for call in self.recorded.calls.values() if call.tool_use_id in ids]
-        return f"That is the result of {_described(calls[-1])}. " if calls else ""
+        return f"That is the result of {calls[-1].name!r:.130} with {calls[-1].input!r:.200}. " if calls else ""
 
     def _replied(self, fact: f.Replied) -> f.Replied:
         if self.state.turns >= self.max_turns:
@@ -271,7 +268,3 @@ class _Player:
                 return await calls._execute(job, tool, arguments)
         except TimeoutError:
             return calls._stopped(job, f"timed out after {seconds:g} s")
-
-
-def _described(call: Call) -> str:
-    return f"{call.name!r:.130} with {call.input!r:.200}"
