@@ -281,6 +281,24 @@ def test_what_a_target_holds(cli, target, more, tools):
     assert [each["name"] for each in api.requests[0]["tools"]] == tools
 
 
+@pytest.mark.parametrize("command", ["run shop.py Hi", "check shop.py"])
+@pytest.mark.parametrize("line", ["agent.run_sync('Hi')", "list(agent.map_sync(['Hi'], batch=True))"])
+def test_a_target_that_runs_its_agent_when_imported_sends_nothing(cli, command, line):
+    with FakeAPI(lambda body: "Billed.") as api:
+        Path("shop.py").write_text(f"from toolturn import Agent\nagent = Agent('m', base_url={api.url!r})\n{line}")
+        ran = cli(*command.split())
+    assert (ran.code, api.requests, api.batches) == (2, [], [])
+    assert "__main__" in ran.err and "(shop.py, line 3)" in ran.err
+
+
+def test_the_list_of_runs_lines_up(cli):
+    with FakeAPI(["One.", "Two."]) as api:
+        for id in ("a", "b" * 40):
+            Agent("local", base_url=api.url, journal="runs.db").run_sync("Hi", run_id=id)
+    rows = cli("runs", "--journal", "runs.db").out.splitlines()
+    assert [re.search("STATUS|done", row).start() for row in rows] == [42] * 3
+
+
 def test_a_tool_is_forced_and_a_typed_answer_is_json(cli):
     with_agent("tools=[echo], output=list[int]")
     with FakeAPI([call("echo", text="x"), '{"value": [1, 2]}']) as api:
@@ -304,6 +322,7 @@ def test_chat_carries_the_history_and_stdin_may_be_from_windows(cli):
     [
         ("run missing.py Hi", "", "no Python file"),
         ("run missing:agent Hi", "", "No module named 'missing'"),
+        ("check tools.jsn", "", "Check the name"),
         ("run shop.py:nothing Hi", "", "nothing named 'nothing'"),
         ("run shop.py Hi", "", "no agent and no tools"),
         ("run shop.py Hi", "def (", "SyntaxError"),

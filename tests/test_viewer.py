@@ -373,13 +373,14 @@ def test_the_page_can_go_to_stdout(view, run_id, capsys):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [("runs.db", "holds the journal"), (".", "is not a file"), ("no/run.html", "cannot be written")],
+    [(name, "no web page") for name in ("runs.db", "shop.py", ".")] + [("no/run.html", "cannot be written")],
 )
 def test_a_bad_place_is_refused(view, run_id, path, capsys, output, message):
-    assert view(run_id, "-o", output) == 2
+    Path("shop.py").write_text("mine")
+    assert (view(run_id, "-o", output), Path("shop.py").read_text()) == (2, "mine")
     assert message in capsys.readouterr().err
     assert Journal(path).load(run_id).status == "done"
-    assert not list(Path().glob(".toolturn-*"))
+    assert not list(Path().glob(".*"))
 
 
 def test_an_unknown_run_writes_nothing(view, run_id, capsys):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json as jsonlib
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -24,12 +23,12 @@ from ..wire.request import SAMPLING_VERSION, VERSION, Request, with_betas
 from ..wire.rules import check_request
 from ..wire.schemas import nests_deeper
 from ..wire.usage import estimate
-from .results import replacing
+from .files import replacing
 from .review import Entry, Finding, advise, read_entry
 from .target import DEFAULT_MODEL, BaseUrlOption, ModelOption, load
 from .terminal import JsonOption, line, out, out_json, say
 
-MAX_MIB, MAX_DEPTH = 256, 200
+MAX_DEPTH = 200
 _BASELINE = {"name": "toolturn_baseline", "input_schema": {"type": "object"}}
 
 
@@ -65,17 +64,11 @@ def command(
     body = _body(document, file)
     model = model or (agent.model if agent else None)
     betas = [*(beta or ()), *(b for key in ("betas", "anthropic_beta") for b in _list(body.get(key)) if type(b) is str)]
-    entries = [read_entry(*pair) for pair in enumerate(_list(body.get("tools")))]
+    entries = _entries(body)
     deferred = {tool.get("name") for tool in agent._plan.prefix.tools if tool.get("defer_loading")} if agent else set()
     for entry in entries:
         entry.facts["deferred"] |= entry.facts["name"] in deferred or bool(entry.tool and entry.tool.defer)
     findings = [*_refusals(body, entries, model, betas), *advise(entries)]
-    if any(
-        isinstance(item, dict) and item != e.given for item, e in zip(_list(body.get("tools")), entries, strict=True)
-    ):
-        findings.append(
-            Finding("note", "tools", "this is OpenAI's or MCP's form; it must be sent with `input_schema`.")
-        )
     if exact and entries:
         transport = agent._plan.transport if agent and not base_url else choose(base_url, None, None)
         asyncio.run(_count(transport, model or str(body.get("model") or DEFAULT_MODEL), betas, entries))
@@ -89,18 +82,13 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _read(file: str) -> Any:
-    def finite(text: str) -> float:
-        if not math.isfinite(number := float(text)):
-            raise UsageError(f"it holds {text:.30}, which JSON cannot carry; write null or a number.")
-        return number
+def _entries(body: JSON) -> list[Entry]:
+    return [read_entry(index, item) for index, item in enumerate(_list(body.get("tools")))]
 
-    try:
-        document = jsonfile.read(file, MAX_MIB, parse_constant=finite, parse_float=finite)
-        if nests_deeper(document, MAX_DEPTH):
-            raise UsageError(f"it nests deeper than {MAX_DEPTH} levels; check that it is the right file.")
-    except UsageError as error:
-        raise UsageError(f"{file}: {error}") from None
+
+def _read(file: str) -> Any:
+    if nests_deeper(document := jsonfile.document(file), MAX_DEPTH):
+        raise UsageError(f"{file}: it nests deeper than {MAX_DEPTH} levels; check that it is the right file.")
     return document
 
 
@@ -188,11 +176,9 @@ def _fix(document: Any, body: JSON, entries: list[Entry], path: Path, model: Any
     if entries:
         mended["tools"] = [plain(e.sent if check_definition(e.given, "") else e.given) for e in entries]
     whole = mended if body is document else next(iter(mended.values()))
-    if not path.parent.is_dir():
-        raise UsageError(f"There is no folder {path.parent}; create it, or give another -o.")
     with replacing(path) as copy:
         copy.write(jsonlib.dumps(whole, indent=2, ensure_ascii=False).encode() + b"\n")
-    entries = [read_entry(*pair) for pair in enumerate(_list(mended.get("tools")))]
+    entries = _entries(mended)
     left = [*_refusals(mended, entries, model, betas), *advise(entries)]
     errors = [f"  {finding.path}: {line(finding.message, 500)}" for finding in left if finding.level == "error"]
     say("\n".join([f"Wrote {path}. " + ("These need your hand:" if errors else "It has no errors."), *errors]))

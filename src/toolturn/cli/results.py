@@ -7,7 +7,6 @@ change while the job runs.
 import contextlib
 import os
 import re
-import shutil
 import sys
 import tempfile
 from array import array
@@ -18,6 +17,7 @@ from typing import IO, Any
 
 from ..errors import ToolturnError, UsageError
 from ..wire.json import JSON, decode, encode
+from .files import replacing
 from .prompts import Row
 from .terminal import say
 
@@ -125,7 +125,7 @@ class Results:
     def _set_aside(self, places: list[int]) -> None:
         if places:
             aside = self.path.with_suffix(f".old-{os.urandom(4).hex()}.jsonl")
-            with self.path.open("rb") as file, replacing(aside, like=self.path) as old:
+            with self.path.open("rb") as file, replacing(aside, self.path.stat().st_mode) as old:
                 old.writelines(encode(_read(file, at)) + b"\n" for at in places)
             say(f"Results whose prompts are no longer in the input ({len(places):,}) were moved to {aside}.")
 
@@ -148,23 +148,6 @@ class Results:
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 return None
         raise ToolturnError(f"Another `toolturn map` is writing {self.path}; wait for it, or give another -o.")
-
-
-@contextlib.contextmanager
-def replacing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on disk, with its permissions or those of `like`."""
-    path = Path(os.path.realpath(path))
-    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
-    try:
-        with draft.open("xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(like or path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _read(file: IO[bytes], at: int) -> Any:

@@ -44,6 +44,7 @@ class Entry:
     tool: Tool[..., Any] | None = None
     """None if toolturn cannot run it; `failure` says why."""
     failure: str = ""
+    renamed: bool = False
     facts: JSON = field(default_factory=dict)
 
     @property
@@ -53,6 +54,7 @@ class Entry:
 
 def read_entry(index: int, item: Any) -> Entry:
     entry = Entry(f"tools.{index}", _renamed(item) if isinstance(item, dict) else item)
+    entry.renamed = entry.given is not item
     if isinstance(item, Tool):
         entry.tool, entry.given = item, item.definition
     elif isinstance(entry.given, dict) and is_custom(entry.given):
@@ -109,6 +111,8 @@ def advise(entries: list[Entry]) -> Iterator[Finding]:
     for tool, other, why in _confusable(list(usable)):
         message = f"it is easy to confuse with {other.source_name}: {why}. Say when to use which, or merge them."
         yield Finding("warning", usable[tool], message)
+    if any(entry.renamed for entry in entries):
+        yield Finding("note", "tools", "this is OpenAI's or MCP's form; it must be sent with `input_schema`.")
     if (loaded := sum(not entry.facts["deferred"] for entry in entries)) > CROWDED:
         yield Finding(
             "note", "tools", f"{loaded} tools are loaded. Claude chooses less well past 30 to 50; defer some."

@@ -27,7 +27,8 @@ def runs(
         out_json([asdict(e) | {"created": e.created.isoformat(), "updated": e.updated.isoformat()} for e in entries])
     elif entries:
         rows = [(e.id, e.status, f"{e.created.astimezone():%Y-%m-%d %H:%M:%S}") for e in entries]
-        out("\n".join(f"{id:28}  {state:9}  {time}" for id, state, time in [("ID", "STATUS", "STARTED"), *rows]))
+        width = max(len(entry.id) for entry in entries)
+        out("\n".join(f"{id:{width}}  {state:9}  {time}" for id, state, time in [("ID", "STATUS", "STARTED"), *rows]))
     else:
         say(f"No {status + ' ' if status else ''}runs in {stored._store.name}.")
 

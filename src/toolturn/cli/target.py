@@ -72,14 +72,9 @@ class Target(NamedTuple):
     deps: Any
 
 
-class Ready(NamedTuple):
-    agent: "Agent[Any]"
-    deps: Any
-
-
 @contextlib.contextmanager
-def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[Ready]:
-    """The agent, with its MCP servers connected. Its journal is the one given, else its own, else the default."""
+def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[tuple["Agent[Any]", Any]]:
+    """The agent, with its MCP servers connected, and `deps`. The journal is that given, its own, or the default."""
     from ..agent import Agent
 
     if setup.base_url is not None and (not setup.base_url or set("?#") & set(setup.base_url)):
@@ -97,7 +92,7 @@ def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[Ready]
             tools = [*tools, *servers.enter_context(connect_all(path))]
         given: dict[str, Any] = {"model": setup.model, "base_url": setup.base_url, "tool_choice": choice}
         settings = {name: value for name, value in given.items() if value is not None}
-        yield Ready((agent or Agent(DEFAULT_MODEL)).with_options(tools=tools, journal=journal, **settings), deps)
+        yield (agent or Agent(DEFAULT_MODEL)).with_options(tools=tools, journal=journal, **settings), deps
 
 
 def load(target: str) -> Target:
@@ -134,10 +129,27 @@ def _import(where: str) -> ModuleType:
         raise UsageError(f"There is no Python file {os.path.abspath(where)}. TARGET is file.py or module:name.")
     sys.path.insert(0, os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd())
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # What it prints is no part of the answer.
+        with _no_requests(), contextlib.redirect_stdout(sys.stderr):  # What it prints is no part of the answer.
             return _import_file(os.path.abspath(where)) if is_file else importlib.import_module(where)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{where} could not be loaded. {explain(error)}") from None
+        missing = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")
+        hint = ". Check the name: a target is file.py or module:name." * missing
+        raise UsageError(f"{where} could not be loaded. {explain(error)}{hint}") from None
+
+
+@contextlib.contextmanager
+def _no_requests() -> Iterator[None]:
+    """A script that ends with `agent.run_sync(...)` would be billed, and have its effects, at every command."""
+    from ..transport.base import Transport
+
+    def refuse(*_: Any) -> Any:
+        raise UsageError('It runs an agent when imported; move that under `if __name__ == "__main__":`')
+
+    usual, Transport._watched = Transport._watched, refuse  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Transport._watched = usual  # type: ignore[method-assign]
 
 
 def _import_file(path: str) -> ModuleType:
