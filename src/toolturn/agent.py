@@ -54,7 +54,7 @@ class Agent(Generic[OutputT]):
         output: TypeForm[OutputT] = None,  # type: ignore[assignment]  # noqa: RUF013 (a union hides the type)
         limits: Limits = _DEFAULT_LIMITS,
         cache: bool = True,
-        search: Literal["lexical", "semantic", False] = "lexical",
+        search: str | os.PathLike[str] | Literal[False] = "lexical",
         journal: Journal | str | os.PathLike[str] | None = None,
         before_call: Callable[[Call], Any] | None = None,
         after_call: Callable[[Call, Any], Any] | None = None,
@@ -232,14 +232,17 @@ def _with_runtime_tools(
     tools: dict[str, Tool[..., Any]], definitions: list[JSON], model: str, search: Any, chosen: JSON | None, waits: bool
 ) -> tuple[dict[str, Tool[..., Any]], list[JSON]]:
     """Adds the search tool if definitions are deferred, and `wait` if calls can run in the background."""
-    if search not in ("lexical", "semantic", False):
-        raise DefinitionError(f'search must be "lexical", "semantic" or False, not {search!r}.')
+    embedder = isinstance(search, os.PathLike) or (isinstance(search, str) and ("/" in search or os.sep in search))
+    if not embedder and search not in ("lexical", "semantic", False):
+        raise DefinitionError(f'search must be "lexical", "semantic", "owner/model", "./folder" or False: {search!r}.')
+    crowded = len(definitions) > MAX_LOADED
     deferred = any(tool.defer for tool in tools.values()) or any(each.get("defer_loading") for each in definitions)
-    if search and (deferred or len(definitions) > MAX_LOADED):
+    if search and (deferred or crowded):
         from .search.deferring import defer
 
         keep = {"read_result", (chosen or {}).get("name", "")}
-        tools, definitions = defer(tools, definitions, model=model, semantic=search == "semantic", keep=keep)
+        semantic = search if embedder else search == "semantic"
+        tools, definitions = defer(tools, definitions, model, crowded, semantic, keep)
     declared = next((each for each in definitions if each.get("type") == WAIT_TYPE), None)
     if declared or (waits and any(tool.background for tool in tools.values())):
         if "wait" in tools:

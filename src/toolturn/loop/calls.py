@@ -15,7 +15,8 @@ from .background import declares_wait, wait_tool
 from .decisions import inner_plan, repeatable
 from .events import ProgressEvent, ResultEvent
 from .facts import CallFinished, CallHeld, CallStarted, Progressed
-from .state import in_background
+from .state import State, in_background
+from .toolchanges import definitions
 
 if TYPE_CHECKING:
     from .driver import Driver
@@ -30,7 +31,13 @@ class Calls(Runner):
             self.memory.stuck = driver.log.stuck
         added = driver.log.added.get(state.start.key, {})
         if state.tools is not plan.prefix.tools or state.withdrawn or added:
-            self.tools = {name: tool for name, tool in (plan.tools | added).items() if name not in state.withdrawn}
+            # The agent that resumes a run may have tools that the run has not been given.
+            given = definitions(state)
+            self.tools = {
+                name: tool
+                for name, tool in (plan.tools | added).items()
+                if (name in given or tool.toolset) and name not in state.withdrawn
+            }
             if declares_wait(state.tools):
                 self.tools.setdefault("wait", wait_tool())
         self._live: dict[str, Job] = {}
@@ -38,9 +45,16 @@ class Calls(Runner):
         self._early: dict[str, tuple[Job, Hold | None, float]] = {}
         """Started before their reply was whole. What becomes of them is kept here until it is."""
         self._progress: dict[str, Any] = {}
+        if driver.parent:  # Asking an agent again must not repeat what it may have done.
+            self.memory.unknown = driver.parent[0].calls.memory.unknown
+        self._recall(state)
+
+    def _recall(self, state: State) -> None:
         for call in state.calls.values():
             if call.status == "unknown":
                 self.remember_unknown(call)
+        for child in state.children.values():
+            self._recall(child)
 
     def count_media(self) -> Media:
         plan = self.driver.plan
@@ -49,8 +63,10 @@ class Calls(Runner):
 
     def is_background(self, call: Call) -> bool:
         tool = self.tools.get(call.tool_name)
-        direct = call.caller == "direct" and tool is not None and "input_schema" in tool.definition
-        return bool(tool and tool.background and direct and declares_wait(self.state.tools))
+        if not (tool and tool.background and call.caller == "direct" and declares_wait(self.state.tools)):
+            return False
+        # The API takes a running result only for a custom tool that it has been told of.
+        return "input_schema" in definitions(self.state, self.state.changes_sent).get(call.tool_name, {})
 
     def any_in_background(self) -> bool:
         return any(self.is_background(job.call) for job in self._live.values())

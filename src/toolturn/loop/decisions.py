@@ -34,7 +34,15 @@ def resumed(tools: Tools, state: State) -> Resumed:
     return Resumed(rerun)
 
 
-def decide(tools: Tools, state: State, id: str, decision: Any, encode: Callable[[Call, Any], Result]) -> Fact | None:
+def decide(
+    tools: Tools,
+    state: State,
+    id: str,
+    decision: Any,
+    encode: Callable[[Call, Any], Result],
+    added: Mapping[str, Tools] | None = None,
+) -> Fact | None:
+    """`added`: the tools added in mid-run, by the key of the run that added them."""
     if not isinstance(decision, Approve | Deny | Answer | Retry):
         raise UsageError(f"A decision is Approve(), Deny(reason), Answer(value) or Retry(attempt), not {decision!r}.")
     head, _, inner = str(id).partition("/")
@@ -45,8 +53,9 @@ def decide(tools: Tools, state: State, id: str, decision: Any, encode: Callable[
     if inner:
         if call.finished:
             return None
-        plan = inner_plan(_tool_for(tools, call))
-        fact = decide(plan.tools if plan else {}, state.children[own], inner, decision, encode)
+        plan, child = inner_plan(_tool_for(tools, call)), state.children[own]
+        tools = {**(plan.tools if plan else {}), **(added or {}).get(child.start.key, {})}
+        fact = decide(tools, child, inner, decision, encode, added)
         return fact and Nested(own, fact)
     match decision:
         case Approve() if call.reason == "approval" and (asked or "1") == str(call.asked):

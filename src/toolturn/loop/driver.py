@@ -26,7 +26,7 @@ from .facts import Decided, Ending, Fact, Nested, Replied, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
-from .state import State, apply, due, pending
+from .state import State, apply, due, limit_inside, pending
 
 JOB_OUT_OF_MONEY = Ending("limit", "max_cost")
 CANCELLED = Ending("cancelled")
@@ -113,6 +113,8 @@ class Driver:
                 if not await self.calls.run_open() and not await self._ask_approver():
                     await self.calls.drain()
                     reasons = {call.reason for call in pending(state)}
+                    if not reasons and (limit := limit_inside(state)):
+                        return limit
                     return Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
             elif step == "wait_for_news":
                 await self.changed()
@@ -139,7 +141,7 @@ class Driver:
         for call in pending(self.state) if approver else ():
             if approver and call.reason == "approval" and (decision := await ask(approver, call)):
                 try:
-                    fact = decide(self.calls.tools, self.state, call.id, decision, self.calls.encode)
+                    fact = decide(self.calls.tools, self.state, call.id, decision, self.calls.encode, self.log.added)
                 except ToolturnError as error:
                     self.notice(str(error))
                 else:
@@ -221,6 +223,21 @@ class Driver:
             affordable = await self.purse.reserve(self, self.plan.prefix.model, input_tokens, room)
             return (affordable, JOB_OUT_OF_MONEY) if affordable < room else (room, binding)
         return room, binding
+
+    def bound_from_above(self, ending: Ending) -> bool:
+        """Whether this is the limit of a run that called this one, and not its own."""
+        if self.parent is None:
+            return False
+        caller, now, model = self.parent[0], time.time(), self.plan.prefix.model
+        if ending == ("limit", "seconds"):
+            return self.seconds_left(now) == caller.seconds_left(now)
+        rooms = [
+            (room, budget in caller.budgets)
+            for budget in self.budgets
+            for room, limit in budget.allows(model, 0, now)
+            if limit == ending
+        ]
+        return min(rooms)[1] if rooms else ending == JOB_OUT_OF_MONEY
 
     def changed(self) -> asyncio.Future[None]:
         """Done at the next `wake`."""

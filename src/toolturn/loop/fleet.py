@@ -20,7 +20,7 @@ from .background import WAIT_TYPE
 from .budget import Purse
 from .driver import JOB_OUT_OF_MONEY
 from .facts import Fact, Started, Stopped
-from .job import Job
+from .job import Job, Placed
 from .log import Log
 from .opening import begin
 from .past import content_of
@@ -174,8 +174,9 @@ class Fleet:
 
     async def _run(self, index: int, prompt: Any) -> Run[Any]:
         job, rounds = self._job, self._rounds
+        place, prompt = prompt if isinstance(prompt, Placed) else (index, prompt)
         try:
-            run_id = job.run_id(index, content_of(prompt)) if job else None
+            run_id = job.run_id(place, content_of(prompt)) if job else None
             if job and run_id and (stored := await job.settled(run_id)):
                 return stored
             driver = await begin(self._plan, prompt, None, self._deps, run_id, None)

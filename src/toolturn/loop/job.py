@@ -1,7 +1,7 @@
 """A job's progress is its runs in the journal: each one's id is made of the job's name, an index and the prompt."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,13 @@ from .budget import Purse
 from .log import Log, decode_facts, replayed
 from .plan import Plan
 from .run import Run
+
+
+class Placed(NamedTuple):
+    """A prompt that its job knows by `place` instead of its index, so that the prompts around it may change."""
+
+    place: int
+    prompt: Any
 
 
 class Job:

@@ -112,7 +112,7 @@ def _reopening_facts(driver: Driver, state: State, decisions: Mapping[str, Decis
     facts: list[Fact] = [resumed(tools, state)]
     apply(state, facts[0])
     for id, decision in decisions.items():
-        if fact := decide(tools, state, id, decision, driver.calls.encode):
+        if fact := decide(tools, state, id, decision, driver.calls.encode, driver.log.added):
             apply(state, fact)
             facts.append(fact)
     for call in () if decisions else [state.calls[id] for id in state.open]:

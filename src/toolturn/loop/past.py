@@ -10,7 +10,7 @@ from .background import as_ordinary_calls, can_wait
 from .log import wholes
 from .plan import Plan
 from .run import Run
-from .state import conversation, without_tool_changes
+from .state import conversation, limit_inside, pending, without_tool_changes
 
 
 def content_of(prompt: Any) -> str | list[JSON]:
@@ -38,7 +38,7 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
     legal = not history
     if isinstance(history, Run):
         state = history._state
-        if history.status == "running" or state.open:
+        if history.status == "running" or (state.open and (pending(state) or not limit_inside(state))):
             raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
         messages, legal = conversation(state), not state.server_calls
         fields["wholes"] = wholes(state)

@@ -1,7 +1,8 @@
 """The requests of one run, built from its state. Each message is encoded once."""
 
+from ..wire.blocks import is_direct
 from ..wire.json import JSON, encode
-from ..wire.request import Request, markers, with_betas
+from ..wire.request import Request, as_blocks, markers, with_betas
 from ..wire.usage import context_tokens, estimate
 from . import choice
 from .facts import Replied
@@ -20,6 +21,8 @@ class Requests:
         self.state, self.plan = state, plan
         self.prefix = plan.prefix
         self.encoded: list[bytes] = []
+        self.sizes: list[int] = []
+        """About how many tokens each message takes in the prompt."""
         self.tokens = 0
         """About how many the next request will read."""
         self.measured = False
@@ -27,6 +30,7 @@ class Requests:
         self._messages: list[JSON] | None = None
         self._marked: list[str] = []
         self._betas: dict[str, None] = {}
+        self._from_code: set[str] = set()
 
     def catch_up(self) -> None:
         state, prefix = self.state, self.prefix
@@ -34,18 +38,27 @@ class Requests:
         if state.tools != prefix.tools or state.start.system != prefix.system:
             self.prefix = prefix.replace(system=state.start.system, tools=state.tools)
         if state.messages is not self._messages:
-            self._messages, self.encoded, self._marked = state.messages, [], []
+            self._messages, self.encoded, self.sizes, self._marked = state.messages, [], [], []
             self.tokens, self.measured = self.prefix.tokens, False
         for message in state.messages[len(self.encoded) :]:
             self.encoded.append(encoded := encode(message))
+            self.sizes.append(self._size(message, encoded))
             if state.last and message["content"] is state.last.content and (count := _context_after(state.last)):
                 self.tokens, self.measured = count, True
                 continue
-            self.tokens += estimate(encoded)
+            self.tokens += self.sizes[-1]
             if b'"cache_control"' in encoded:
                 self._marked += markers([message])
             if message["role"] != "user":
                 self._note_betas(message)
+
+    def _size(self, message: JSON, encoded: bytes) -> int:
+        """Results for calls from code go to that code, and the model does not read them."""
+        if message["role"] == "assistant":
+            self._from_code = {block.get("id", "") for block in as_blocks(message["content"]) if not is_direct(block)}
+        elif self._from_code:
+            encoded = encode([b for b in as_blocks(message["content"]) if b.get("tool_use_id") not in self._from_code])
+        return estimate(encoded)
 
     def next(self, max_tokens: int, forcing: bool) -> Request:
         state, params = self.state, self.prefix.params

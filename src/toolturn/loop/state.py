@@ -7,6 +7,7 @@ A call goes from `new` to `running` to an outcome, by way of `waiting` if it nee
 the run is resumed goes back to `new` if it is safe to repeat, and otherwise waits.
 """
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -107,6 +108,12 @@ def pending(state: State) -> list[Call]:
     return calls
 
 
+def limit_inside(state: State) -> Ending | None:
+    """The run's limit that stopped an agent which it called. That call stays open, so resuming goes on there."""
+    endings = (state.children[id].stopped for id in state.open if state.calls[id].reason == "agent")
+    return next((ending for ending in endings if ending and ending.status == "limit"), None)
+
+
 def draft(state: State) -> list[JSON]:
     """The content of the next user message: results in call order, then news of earlier calls, then text."""
     content = []
@@ -150,6 +157,12 @@ def without_tool_changes(messages: list[JSON]) -> list[JSON]:
 
 def conversation(state: State) -> list[JSON]:
     """The history, with the message that would be sent next if it is complete."""
+    if limit_inside(state) and not pending(state):  # As a history, it does without the rest of those calls.
+        state = copy.copy(state)
+        state.calls, state.open, state.news = dict(state.calls), dict(state.open), dict(state.news)
+        for id in list(state.open):
+            result = not_run(state.calls[id], "the run reached a limit.")
+            _call_finished(state, f.CallFinished(id, result.outcome, result.content, at=state.at))
     complete = all(id not in state.open or in_background(state, id) for id in state.turn)
     content = draft(state) if complete else None
     if not content:

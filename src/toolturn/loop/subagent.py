@@ -39,16 +39,17 @@ class Delegate:
         if parent is None:
             return await self._alone(input["prompt"], ctx.deps)
         known = parent.state.children.get(ctx.call_id)
-        opening = [resumed(self.plan.tools, known)] if known else [started(self.plan, input["prompt"], None, None)]
-        for fact in opening:
-            parent.record(Nested(ctx.call_id, fact))
+        tools = self.plan.tools | parent.log.added.get(known.start.key, {}) if known else {}
+        opening = resumed(tools, known) if known else started(self.plan, input["prompt"], None, None)
+        parent.record(Nested(ctx.call_id, opening))
         state = parent.state.children[ctx.call_id]
+        driver = Driver(self.plan, parent.log, state, ctx.deps, self.plan.limits, (parent, ctx.call_id))
         try:
-            await Driver(self.plan, parent.log, state, ctx.deps, self.plan.limits, (parent, ctx.call_id)).drive()
+            await driver.drive()
         except ToolturnError as error:
             parent.failure = error
             raise Suspended from None
-        if state.stopped and state.stopped.status == "waiting":
+        if state.stopped and (state.stopped.status == "waiting" or driver.bound_from_above(state.stopped)):
             raise Suspended
         return self._result(state)
 

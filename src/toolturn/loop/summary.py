@@ -25,9 +25,8 @@ async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | No
     overflows = state.faults.get("too_long", 0)
     if overflows > ATTEMPTS or state.faults.get("summary", 0) >= ATTEMPTS:
         return _FULL
-    guesses = list(map(estimate, requests.encoded))
-    scale = max(tokens, requests.tokens) / (requests.prefix.tokens + sum(guesses))
-    sizes = [guess * scale for guess in guesses]
+    scale = max(tokens, requests.tokens) / (requests.prefix.tokens + sum(requests.sizes))
+    sizes = [guess * scale for guess in requests.sizes]
     # Each refusal beyond the first shows that the guesses are too low.
     room = (window * 0.9 - requests.prefix.tokens * scale) * 0.75 ** max(0, overflows - 1)
     if count := compaction.cut(state.messages, sizes, room):

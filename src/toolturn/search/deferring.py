@@ -16,19 +16,19 @@ from ..wire.models import traits
 from .index import ToolIndex
 from .text import spaced
 
-MAX_LOADED = 100
 HITS = 5
 TOPICS = 40
 _NO_TOPIC = {"add", "all", "and", "create", "delete", "find", "for", "from", "get", "list", "set", "the", "update"}
 
 Tools = dict[str, Tool[..., Any]]
+Embedder = bool | str | os.PathLike[str]
 
 
 def defer(
-    tools: Tools, definitions: list[JSON], *, model: str, semantic: bool | str | os.PathLike[str], keep: Collection[str]
+    tools: Tools, definitions: list[JSON], model: str, crowded: bool, semantic: Embedder, keep: Collection[str]
 ) -> tuple[Tools, list[JSON]]:
     """The tools and definitions to use. Those named in `keep`, or that end a cached prefix, are always loaded."""
-    possible, crowded = traits(model).tool_search, len(definitions) > MAX_LOADED
+    possible = traits(model).tool_search
     served = any(str(definition.get("type")).startswith("tool_search_tool_") for definition in definitions)
     sent, hidden = [], []
     for definition in definitions:
@@ -61,7 +61,7 @@ class _Forgiving(ToolIndex):
             return None
 
 
-def _search_tool(name: str, tools: Tools, topics: str, semantic: bool | str | os.PathLike[str]) -> Tool[..., Any]:
+def _search_tool(name: str, tools: Tools, topics: str, semantic: Embedder) -> Tool[..., Any]:
     # Loaded tools are searched too: a model that asks for one must not be told that there is none.
     index = _Forgiving([tool for tool in tools.values() if not tool.toolset], semantic=semantic)
 

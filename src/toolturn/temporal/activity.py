@@ -170,7 +170,7 @@ async def _open(driver: Driver, orders: Orders) -> bool:
     driver.record(resumed(tools, state))
     for id, decision in decisions.items():
         try:
-            driver.decided(decide(tools, state, id, decision, driver.calls.encode))
+            driver.decided(decide(tools, state, id, decision, driver.calls.encode, driver.log.added))
         except (DefinitionError, UsageError) as error:  # This worker's tools are not those that the client checked.
             logger.warning("A decision for run %s was dropped: %s", driver.log.id, error)
             await orders.withdraw(id)

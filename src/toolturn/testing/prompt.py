@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..wire.blocks import is_direct
 from ..wire.json import JSON
 
 
@@ -13,8 +14,13 @@ def conversation(body: JSON) -> Iterator[tuple[str, str, JSON]]:
     """The path, role and block of all that follows the tools: the system prompt, then the messages."""
     for block in blocks(body.get("system")):
         yield "system", "", block
+    from_code = set()
     for i, message in enumerate(body["messages"]):
         for j, block in enumerate(blocks(message["content"])):
+            if not is_direct(block):
+                from_code.add(block.get("id"))
+            elif block.get("type") == "tool_result" and block.get("tool_use_id") in from_code:
+                block = block | {"content": None}  # It goes to the code, and the model does not read it.
             yield f"messages.{i}.content.{j}", message["role"], block
 
 

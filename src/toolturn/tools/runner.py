@@ -29,6 +29,8 @@ from .vetting import Cleared, Hold, callback, log, repeats, unknown_tool, vet
 
 GRACE_SECONDS = 2
 REPEATS = 3
+CODE_CHARS = 2_000_000
+"""For a result that goes to Claude's code. It takes no room in the prompt, but every later request carries it."""
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -134,7 +136,7 @@ class Runner:
             value, outcome = str(value).strip() or "The tool failed.", "error"
         content, whole = to_content(
             value,
-            chars=self.limits.result_chars,
+            chars=max(self.limits.result_chars, 0 if call.caller == "direct" else CODE_CHARS),
             media=self.media,
             call_id=call.id,
             readable="read_result" in self.tools,

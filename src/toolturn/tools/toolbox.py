@@ -36,6 +36,8 @@ def collect(entries: Iterable[ToolLike]) -> tuple[dict[str, Tool[..., Any]], lis
                     "use Tool.from_definition(definition, handler). A plain dict is for the API's server tools."
                 )
             definitions.append(plain(dict(entry)))
+        elif isinstance(entry, list | tuple):
+            raise DefinitionError("tools holds a list within the list; unpack it, as in tools=[*some, other].")
         elif not callable(entry) and hasattr(entry, "as_tool"):
             raise DefinitionError("An agent needs a name to be a tool; pass agent.as_tool(name, description).")
         else:

@@ -137,9 +137,8 @@ def _without_prose(schema: Any) -> Any:
 
 
 def _keyword(key: str, value: Any) -> Any:
-    if key in ("enum", "required") and isinstance(
-        value, list
-    ):  # One made from a set has another order in each process.
+    # A list made from a set has another order in each process.
+    if key in ("enum", "required") and isinstance(value, list):
         return sorted(value, key=repr)
     return value if key in ("default", "const") and not _is_schema(value) else _without_prose(value)
 
