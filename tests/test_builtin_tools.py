@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -121,3 +122,12 @@ async def test_actions_wait_behind_one_that_needs_approval(make_agent, path, dec
         assert (done, [each.name for each in run.pending]) == (["key"], ["type"])
         run = await agent.resume(run.id, decisions={run.pending[0].id: decision})
     assert (run.output, done) == ("Done.", expected)
+
+
+async def test_a_result_for_code_is_whole_and_takes_no_room_in_the_prompt(make_agent):
+    rows = list(range(200_000))
+    big = tool(lambda: rows, name="query", allowed_callers=[CODE["type"]])
+    with FakeAPI([STARTED, FROM_CODE, [RAN, "Done."]], context_window=5000) as api:
+        run = await make_agent(api, tools=[CODE, big], limits=Limits(tokens=50_000)).run("Sum")
+    assert (run.output, api.refused) == ("Done.", [])
+    assert json.loads(api.requests[2]["messages"][-1]["content"][0]["content"]) == rows

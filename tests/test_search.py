@@ -285,3 +285,16 @@ async def test_five_searches_load_a_tenth_of_500_real_tools(corpus, make_agent):
     loaded = [each["name"] for each in api.requests[-1]["tools"] if not each.get("defer_loading")]
     assert len(found) == 25
     assert sum(sizes[name] for name in loaded + found) * 10 <= len(json.dumps([tool.definition for tool in tools]))
+
+
+@semantic
+async def test_an_agent_names_its_model_and_outlives_a_broken_one(make_agent, tmp_path, caplog):
+    tools = [make("get_weather", "The forecast for a town."), *crowd(101)]
+    for model, query in [("Xenova/all-MiniLM-L6-v2", "is it raining"), (tmp_path, "forecast")]:
+        with FakeAPI([call("search_tools", query=query)] * 2 + ["Done."]) as api:
+            await make_agent(api, tools=tools, search=model).run("Go")
+        assert result(api, 1)[0] == result(api, 2)[0] == {"type": "tool_reference", "tool_name": "get_weather"}
+    assert caplog.text.count("by their words alone") == 1
+    for model, message in [(tmp_path / "none", "no folder"), ("semantc", "search must be"), (True, "search must be")]:
+        with pytest.raises(DefinitionError, match=message):
+            make_agent(api, tools=tools, search=model)

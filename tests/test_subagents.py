@@ -7,7 +7,20 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from toolturn import Answer, APIError, Approve, Context, Deny, Journal, Limits, Retry, Toolbox, UsageError, tool
+from toolturn import (
+    Answer,
+    APIError,
+    Approve,
+    Context,
+    Deny,
+    Journal,
+    Limits,
+    Retry,
+    Toolbox,
+    UsageError,
+    check_history,
+    tool,
+)
 from toolturn.testing import FakeAPI, call, error, reply
 
 pytestmark = pytest.mark.timeout(20)
@@ -180,4 +193,60 @@ async def test_after_a_kill_its_started_call_waits(team, path):
         run = await agent.resume("r", deps=(done := []))
         assert (run.reason, run.pending[0].name, done) == ("unknown_outcome", "refund", [])
         run = await agent.resume("r", decisions={run.pending[0].id: Retry(1)}, deps=done)
+    assert (run.output, done) == ("Done.", ["refund"])
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("reason", "limit"), [("tokens", 50_000), ("cost", 0.05), ("seconds", 0.5)])
+async def test_stopped_by_its_callers_limit_it_goes_on_under_a_higher_one(team, path, reason, limit, background):
+    async def refund(ctx: Context):
+        await asyncio.sleep(limit if reason == "seconds" else 0)
+        ctx.deps.append("refund")
+
+    def model(body):
+        first = len(body["messages"]) == 1
+        if body["tools"][0]["name"] == "refund":
+            return reply(call("refund"), usage={"input_tokens": 60_000}) if first else "Refunded."
+        return ASK if first else "Done."
+
+    with FakeAPI(model) as api:
+        inner = {"tools": [refund], "limits": Limits(**{reason: limit * 100})}
+        agent = team(api, inner, {"background": background}, limits=Limits(**{reason: limit}), journal=path)
+        run = await agent.run("Help", deps=(done := []))
+        for stopped in (run, await agent.resume(run.id, deps=done)):
+            assert (stopped.status, stopped.reason, stopped.pending) == ("limit", reason, [])
+        assert check_history(run.messages) == [] and "unknown" in str(run.messages[-1])
+        heir = await agent.with_options(limits=Limits()).run("Never mind.", history=run)
+        run = await agent.resume(run.id, limits=Limits(), deps=done)
+    assert (run.output, run.calls[0].result, done, api.refused) == ("Done.", "Refunded.", ["refund"], [])
+    assert Journal(path).load(heir.id).messages == heir.messages
+
+
+async def test_its_own_lower_budget_is_an_error(team):
+    with FakeAPI([ASK, reply(call("refund"), usage={"input_tokens": 60_000}), "Sorry."]) as api:
+        run = await team(api, {"limits": Limits(tokens=50_000)}, limits=Limits(tokens=500_000)).run("Help", deps=[])
+    assert run.output == "Sorry." and "limit tokens" in run.calls[0].result
+
+
+@pytest.mark.parametrize("pause", [False, True])
+async def test_a_second_delegation_does_not_repeat_an_unknown_effect(team, pause):
+    async def refund(ctx: Context):
+        ctx.deps.append("refund")
+        await asyncio.Event().wait()
+
+    with FakeAPI([ASK, call("refund"), "Unsure."] * 2 + ["Done."]) as api:
+        agent = team(api, {"tools": [tool(refund, timeout=0.05)]}, limits=Limits(turns=1 if pause else 9))
+        run = await agent.run("Help", deps=(done := []))
+        run = await agent.resume(run, limits=Limits(), deps=done)
+    assert (run.output, done) == ("Done.", ["refund"])
+
+
+async def test_a_tool_that_it_added_can_be_approved(team):
+    def change(ctx: Context):
+        ctx.add_tools(tool(refund, approval=True))
+
+    with FakeAPI([ASK, call("change"), call("refund"), "Refunded.", "Done."]) as api:
+        agent = team(api, {"tools": [change]})
+        run = await agent.run("Help", deps=(done := []))
+        run = await agent.resume(run, decisions={run.pending[0].id: Approve()}, deps=done)
     assert (run.output, done) == ("Done.", ["refund"])

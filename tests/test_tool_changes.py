@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from toolturn import Approve, Context, DefinitionError, Tool, Toolbox, UsageError, tool
@@ -144,3 +146,26 @@ async def test_a_later_run_starts_with_the_agents_own_tools(make_agent):
         agent = make_agent(api, tools=[changing(add=[refund])])
         run = await agent.run("Again", history=await agent.run("Go"))
     assert (outcomes(run), changes(api.requests[-1]), api.refused) == (["not_run"], [], [])
+
+
+async def test_a_background_tool_called_before_it_is_announced_is_an_ordinary_call(make_agent):
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+
+    async def build():
+        await asyncio.sleep(0.02)
+
+    tools = [changing(add=[tool(build, background=True)]), tool(refund, background=True)]
+    steps = [[search, call("change")], call("build"), [found, call("change")], call("build"), call("wait"), "Done."]
+    with FakeAPI(steps) as api:
+        run = await make_agent(api, tools=[*tools, {"type": "web_search_20250305", "name": "web_search"}]).run("Go")
+    assert [run.messages[n]["content"][0].get("status") for n in (4, 9)] == [None, "running"]
+
+
+async def test_a_resumed_run_has_only_the_tools_that_it_declared_or_added(make_agent, path):
+    before = [tool(lambda: 1, name="ask", approval=True), tool(lambda: 1, name="old", defer=True, background=True)]
+    with FakeAPI([call("ask"), call("search_tools", query="refund"), call("refund"), "Done."]) as api:
+        run = await make_agent(api, tools=before, journal=path).run("Go")
+        agent = make_agent(api, tools=[*before, tool(refund, defer=True, background=True)], journal=path)
+        run = await agent.resume(run.id, decisions={run.pending[0].id: Approve()})
+    assert outcomes(run) == ["ok", "ok", "not_run"] and "No tool matches" in run.calls[1].result
