@@ -191,7 +191,8 @@ def test_json_as_windows_saves_it(check, encoding):
         (b"[" * 500 + b"]" * 500, "nests"),
         (b"[" * 100_000, "nests"),
         (b'{"mcpServers": {}}', "no tools and no messages"),
-        (b"", "not JSON"),
+        (b"", "not JSON (it is empty)"),
+        (b"```json\n[]\n```", "Markdown fence"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -359,11 +359,12 @@ def test_help_and_runs_import_nothing_heavy(args):
     assert "typer" in ran.stdout.split() and heavy.isdisjoint(ran.stdout.split())
 
 
-def test_a_saved_answer_is_utf8_whatever_the_locale():
-    with FakeAPI(["Thé 茶"]) as api:
+def test_a_saved_answer_is_alone_and_utf8_whatever_the_locale():
+    Path("shop.py").write_text("import os\ndef shell(): os.system('echo noise')\nshell()\ntools = [shell]")
+    with FakeAPI([call("shell"), "Thé 茶"]) as api:
         command, env = [*COMMAND, "run", "shop.py", "Hi", "--base-url", api.url], {"PYTHONIOENCODING": "cp1252"}
         ran = subprocess.run(command, env=os.environ | env, capture_output=True)
-    assert ran.stdout.decode().strip() == "Thé 茶"
+    assert (ran.stdout.decode().strip(), ran.stderr.count(b"noise")) == ("Thé 茶", 2)
 
 
 class Terminal:

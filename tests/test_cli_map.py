@@ -162,6 +162,7 @@ def test_the_input_the_journal_and_other_results_are_no_output(run_map):
     assert "is the input" in run_map('"a"', name=str(OUT)).err
     OUT.unlink()
     assert "is the journal" in run_map("a", "--journal", str(OUT)).err
+    assert "JSON Lines" in run_map("a", "-o", "answers.CSV").err
     assert run_map("a", "-o", ".").code == run_map("a", "-o", "no/out.jsonl").code == 2
     run_map("a")
     assert ("other prompts" in run_map("x\ny").err, answers()) == (True, answered("a"))

@@ -359,7 +359,8 @@ def run_id(agent):
 def test_only_the_owner_can_read_the_file_even_if_it_was_there(view, run_id):
     Path("old.html").write_text("old")
     Path("old.html").chmod(0o666)
-    for name in ("new.html", "old.html"):
+    Path("made-by-mktemp").touch()
+    for name in ("new.html", "old.html", "made-by-mktemp"):
         assert view(run_id[:9], "-o", name) == 0
         assert Path(name).stat().st_mode & 0o777 == 0o600
         assert "Blåbær." in Path(name).read_text("utf-8")

@@ -41,8 +41,10 @@ def parse(data: bytes | str, first_line: int = 1, **options: Any) -> Any:
         line = error.object.count(b"\n", 0, error.start) + first_line
         raise UsageError(f"line {line} is not UTF-8; save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
+        fenced = error.doc.startswith("```", error.pos)
+        cause = "remove the Markdown fence" if fenced else error.msg if error.doc.strip() else "it is empty"
         raise UsageError(
-            f"line {error.lineno + first_line - 1}, column {error.colno} is not JSON ({error.msg}). "
+            f"line {error.lineno + first_line - 1}, column {error.colno} is not JSON ({cause}). "
             "JSON has straight double quotes, doubled backslashes, no comments and no trailing commas."
         ) from None
     except RecursionError:

@@ -21,7 +21,7 @@ from .journals import JournalOption
 from .prompts import read_prompts
 from .results import SETTLED, Results
 from .target import BaseUrlOption, McpOption, ModelOption, Setup, TargetArgument, ToolChoiceOption, ready
-from .terminal import JsonOption, line, out_json, say
+from .terminal import JsonOption, line, out_json, say, stdout_to_stderr
 
 SHOWN = 5
 """Runs that are not done, and are told of. The output has them all."""
@@ -53,6 +53,8 @@ def command(
     """
     if output.exists() and prompts.exists() and output.samefile(prompts):
         raise UsageError(f"{output} is the input; give -o another file.")
+    if output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise UsageError(f"The results are JSON Lines; give -o a name such as {output.with_suffix('.jsonl')}.")
     setup = Setup(target, model, base_url, tool_choice, mcp)
     with contextlib.ExitStack() as held:
         results = Results(output, read_prompts(prompts, column), held)
@@ -62,7 +64,7 @@ def command(
         if agent.journal and os.path.realpath(agent.journal._store.name) == str(results.path):
             raise UsageError(f"{output} is the journal; give -o another file.")
         options = {"deps": deps, "concurrency": concurrency, "max_cost": max_cost, "batch": batch}
-        with results.writing(), contextlib.redirect_stdout(sys.stderr):
+        with results.writing(), stdout_to_stderr():
             _refuse_repeats(agent, results)
             earlier, stopped = sum(status in SETTLED for status in results.statuses), False
             try:

@@ -22,7 +22,7 @@ from ..tools.call import Approve, Call, Decision, Deny, Retry
 from . import report
 from .display import Display
 from .target import Setup
-from .terminal import exact, line, out, out_json, safe, say
+from .terminal import exact, line, out, out_json, safe, say, stdout_to_stderr
 
 
 def interactive() -> bool:
@@ -68,7 +68,7 @@ class Session:
         live = Live(display, console=self.console, transient=True, refresh_per_second=15, redirect_stdout=False)
         shown = live if self.console.is_terminal else contextlib.nullcontext()
         try:
-            with shown, contextlib.redirect_stdout(sys.stderr):
+            with shown, stdout_to_stderr():
                 async with stream:
                     await self._follow(stream, display)
         except APIError as error:

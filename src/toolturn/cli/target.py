@@ -14,7 +14,7 @@ import typer
 from ..errors import JournalError, UsageError
 from ..loop.journal import Journal
 from .journals import open_journal
-from .terminal import explain
+from .terminal import explain, stdout_to_stderr
 
 if TYPE_CHECKING:
     from ..agent import Agent
@@ -129,7 +129,7 @@ def _import(where: str) -> ModuleType:
         raise UsageError(f"There is no Python file {os.path.abspath(where)}. TARGET is file.py or module:name.")
     sys.path.insert(0, os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd())
     try:
-        with _no_requests(), contextlib.redirect_stdout(sys.stderr):  # What it prints is no part of the answer.
+        with _no_requests(), stdout_to_stderr():
             return _import_file(os.path.abspath(where)) if is_file else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")

@@ -1,11 +1,13 @@
 """Text for a terminal. Whatever a model, tool or file wrote passes through `safe` or `line`, and so stays text."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +59,19 @@ def out_json(value: Any) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """What the user's code prints, or a process that it starts, is no part of the answer."""
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def explain(error: BaseException) -> str:
     """An exception of the user's code, with the last place in that code. With TOOLTURN_DEBUG=1, its traceback."""
     if DEBUG:
@@ -71,7 +86,5 @@ def explain(error: BaseException) -> str:
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
-        detail = (
-            ": " + (explain(error).replace("\n", "\n  | ") if DEBUG else line(explain(error), 2000)) if error else ""
-        )
+        detail = f"\n{record.exc_text}" if DEBUG and error else f": {line(explain(error), 2000)}" if error else ""
         say(record.getMessage() + detail)

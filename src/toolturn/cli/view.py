@@ -33,7 +33,8 @@ def command(
         sys.stdout.buffer.write(page)
         return
     path = Path(output).expanduser()
-    if path.exists() and not (path.is_file() and path.resolve().suffix.lower() in (".html", ".htm")):
+    is_page = path.resolve().suffix.lower() in (".html", ".htm")
+    if path.exists() and not (path.is_file() and (is_page or not path.stat().st_size)):
         raise UsageError(f"{output} exists and is no web page; give a name such as run.html, or - for stdout.")
     with replacing(path, mode=0o600) as file:
         file.write(page)

@@ -3,6 +3,7 @@
 import contextlib
 from datetime import datetime
 from decimal import Decimal
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +21,12 @@ _OPAQUE = ("signature", "encrypted_content", "encrypted_index", "tool_use_id", "
 
 
 def render(run: Run[Any]) -> str:
+    story = Story(run._facts, run._state, Clock(run._facts))
+    return _template().render(run=run, story=story, began=datetime.fromtimestamp(story.start.at).astimezone())
+
+
+@cache
+def _template() -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -29,9 +36,7 @@ def render(run: Run[Any]) -> str:
     )
     pages.filters.update(exact=exact, line=line, duration=duration, count="{:,}".format, dollars=_dollars, brief=_brief)
     pages.filters.update(blocks=as_blocks, place=_place, joined=_joined, indented=_indented, legible=_legible)
-    story = Story(run._facts, run._state, Clock(run._facts))
-    began = datetime.fromtimestamp(story.start.at).astimezone()
-    return pages.get_template("page.html").render(run=run, story=story, began=began)
+    return pages.get_template("page.html")
 
 
 def _dollars(cost: Decimal | None) -> str:
