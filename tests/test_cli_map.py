@@ -83,6 +83,13 @@ def test_json_lines_keep_their_other_keys_and_may_hold_blocks(run_map):
     assert (lines()[0]["columns"], lines()[0]["status"]) == ({"status": [1], "index": 9}, "done")
 
 
+def test_the_same_prompt_in_another_spelling_is_a_run_of_its_own(run_map, api):
+    block = {"type": "text", "text": "a"}
+    rows = [{"prompt": prompt} for prompt in ("a", [block], [dict(reversed(block.items()))], "a")]
+    assert run_map("\n".join(map(json.dumps, rows)), name="in.jsonl").code == 0
+    assert len({line["id"] for line in lines()}) == len(api.requests) == 4
+
+
 def test_columns_with_no_name_or_the_same_one_are_kept(run_map):
     assert run_map(",prompt,x,x\n0,a,1,2\n", name="in.csv").code == 0
     assert lines()[0]["columns"] == {"column 1": "0", "x": "1", "x 4": "2"}
@@ -182,13 +189,14 @@ def test_a_waiting_run_is_approved_by_its_id(run_map, cli):  # noqa: F811
     assert (run_map("a\nrefund").code, answers(), paid()) == (0, answered("a", "refund"), ["5"])
 
 
-def test_an_unfinished_run_with_effects_does_not_begin_anew_when_its_row_moves(run_map, cli):  # noqa: F811
+def test_an_unfinished_run_with_effects_does_not_begin_anew_when_its_row_moves(run_map, cli, api):  # noqa: F811
     run_map("a\nrefund")
-    cli("approve", lines()[1]["id"])
-    ran = run_map("new\na\nrefund")
-    assert (ran.code, "index 2 was at index 1" in ran.err) == (2, True)
-    assert (run_map("a\nrefund\nnew").code, answers()) == (0, answered("a", "refund", "new"))
-    assert (run_map("refund\na\nnew\nrefund").code, paid()) == (3, ["5"])  # A second refund is a run of its own.
+    waiting = lines()[1]["id"]
+    assert (run_map("refund\na").code, lines()[0]["id"], len(api.requests)) == (3, waiting, 2)
+    cli("approve", waiting)
+    assert (run_map("new\na\nrefund").code, answers(), paid()) == (0, answered("new", "a", "refund"), ["5"])
+    assert (run_map("refund\na\nrefund").code, paid()) == (3, ["5"])  # A second refund is a run of its own.
+    assert [(line["repeat"], line["id"] == waiting) for line in lines()] == [(0, True), (0, False), (1, False)]
 
 
 def test_the_cost_cap_holds_over_every_go(run_map, api):

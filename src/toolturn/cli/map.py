@@ -14,8 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from ..agent import Agent
 from ..errors import UsageError
-from ..loop.job import Job
-from ..loop.past import content_of
+from ..loop.job import Placed
 from . import report
 from .journals import JournalOption
 from .prompts import read_prompts
@@ -65,7 +64,6 @@ def command(
             raise UsageError(f"{output} is the journal; give -o another file.")
         options = {"deps": deps, "concurrency": concurrency, "max_cost": max_cost, "batch": batch}
         with results.writing(), stdout_to_stderr():
-            _refuse_repeats(agent, results)
             earlier, stopped = sum(status in SETTLED for status in results.statuses), False
             try:
                 asyncio.run(_drive(agent, setup, results, earlier, options))
@@ -77,30 +75,10 @@ def command(
     raise typer.Exit(_conclude(results, earlier, stopped, json))
 
 
-def _refuse_repeats(agent: Agent[Any], results: Results) -> None:
-    """A prompt that has moved, and has no answer to take along, would begin anew and have its effects again."""
-    assert agent.journal
-    job = Job(agent._plan, str(results.path))
-    stored = {entry.id for entry in agent.journal._store.list(prefix=job.run_id(0, "").rsplit("_", 2)[0])}
-    fresh = {}
-    for index, status in enumerate(results.statuses if stored and {*results.statuses} - {*SETTLED} else ()):
-        id = job.run_id(index, content_of(results.row(index)[0]))
-        if status not in SETTLED and id not in stored:
-            fresh[id.rpartition("_")[2]] = index
-        stored.discard(id)
-    for id in stored - results.ids() if fresh and stored else ():
-        _, place, digest = id.rsplit("_", 2)
-        if digest in fresh and any(call.attempt for call in agent.journal.load(id).calls):
-            raise UsageError(
-                f"The prompt at index {fresh[digest]} was at index {place}, where its run {id} called tools with "
-                "effects. Put the rows back and add new ones at the end; or, to repeat it, `toolturn delete` that run."
-            )
-
-
 async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int, options: dict[str, Any]) -> None:
     assert agent.journal
-    # The journal knows a run by its place, so a row that has its answer keeps its place with a prompt that cannot run.
-    prompts: Any = (None if status in SETTLED else results.row(n)[0] for n, status in enumerate(results.statuses))
+    due = [index for index, status in enumerate(results.statuses) if status not in SETTLED]
+    prompts: Any = (Placed(row["repeat"], row["prompt"]) for row in map(results.row, due))
     runs: Any = agent.map(prompts, job=str(results.path), **options)
     console, troubled = Console(stderr=True, force_terminal=sys.stderr.isatty()), 0
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn())
@@ -108,15 +86,13 @@ async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int
         bar = progress.add_task(_cost(results), total=len(results.statuses), completed=earlier)
         async with contextlib.aclosing(runs):
             async for run in runs:
-                if results.statuses[run.index] in SETTLED:
-                    continue
                 if run.status not in SETTLED:
                     await setup.remember(agent.journal, run.id)  # For `approve` and `resume`.
                 result = {key: value for key, value in report.as_json(run).items() if key != "calls"}
-                results.add(run.index, result | {"error": run.error})
+                results.add(index := due[run.index], result | {"error": run.error})
                 if run.status != "done" and (troubled := troubled + 1) <= SHOWN:
                     steps = [] if run.reason == "max_cost" else report.next_steps(run, agent.journal)
-                    say("\n".join([f"Index {run.index}: {run.status} ({line(run.error or run.reason, 300)})", *steps]))
+                    say("\n".join([f"Index {index}: {run.status} ({line(run.error or run.reason, 300)})", *steps]))
                 progress.update(
                     bar, advance=1, description=_cost(results) + f" · {troubled:,} not done" * (troubled > 0)
                 )

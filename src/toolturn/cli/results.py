@@ -1,7 +1,7 @@
 """The output of `map`: a line for each input. It is only appended to, or replaced whole, so a crash loses no result.
 
 The rows are checked and copied to a temporary file first. Memory then holds a few numbers for each, and the input may
-change while the job runs.
+change while the job runs. A row is known by its prompt and how many rows above have the same, so rows may move.
 """
 
 import contextlib
@@ -10,12 +10,15 @@ import re
 import sys
 import tempfile
 from array import array
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 from ..errors import ToolturnError, UsageError
+from ..loop.past import content_of
 from ..wire.json import JSON, decode, encode
 from .files import replacing
 from .prompts import Row
@@ -26,6 +29,7 @@ _START = b'{"index":'
 _FIELDS: JSON = {
     "index": int,
     "prompt": str | list | dict,
+    "repeat": int,
     "columns": dict,
     "id": str,
     "status": str,
@@ -39,9 +43,13 @@ class Results:
         self.path, self._held = Path(os.path.realpath(path)), held
         self._rows = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._row_at, self._keys = array("q"), array("q")
-        for row in rows:
+        seen: Counter[int] = Counter()
+        for index, (prompt, columns) in enumerate(rows):
+            same = hash(msgspec.json.encode(content_of(prompt), order="sorted"))  # As the job tells prompts apart.
+            row = {"index": index, "prompt": prompt, "repeat": seen[same], "columns": columns}
+            seen[same] += 1
             self._row_at.append(self._rows.tell())
-            self._keys.append(hash(encode(row[0])))
+            self._keys.append(_key(row))
             self._rows.write(encode(row) + b"\n")
         self.statuses = ["not_started"] * len(self._keys)
         self.cost = 0.0
@@ -50,11 +58,6 @@ class Results:
 
     def row(self, index: int) -> Any:
         return _read(self._rows, self._row_at[index])
-
-    def ids(self) -> set[str]:
-        """Of the runs whose answers the output has."""
-        with self.path.open("rb") as file:
-            return {result["id"] for _, result in self._scan(file) if result["status"] in SETTLED}
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -77,7 +80,7 @@ class Results:
         self._note(index, result, at)
 
     def _line(self, index: int, result: JSON) -> bytes:
-        row = dict(zip(("index", "prompt", "columns"), (index, *self.row(index)), strict=True))
+        row = self.row(index)
         return _BREAKS.sub(lambda m: f"\\u{ord(m[0]):04x}", encode(row | result | row).decode()).encode() + b"\n"
 
     def _note(self, index: int, result: JSON, at: int) -> None:
@@ -87,21 +90,18 @@ class Results:
         self._line_at[index], self._costs[index] = at, result["cost"] or 0
 
     def _take_over(self) -> list[int]:
-        """Give each row its line; an answer follows its prompt if that has moved. Returns the answers left over."""
-        moved: defaultdict[int, list[int]] = defaultdict(list)
+        """Give each row its line. Returns the answers left over."""
+        indexes, left = {key: index for index, key in enumerate(self._keys)}, []
         with self.path.open("rb") as file:
             for at, result in self._scan(file):
-                index, key = result["index"], hash(encode(result["prompt"]))
-                if 0 <= index < len(self._keys) and self._keys[index] == key and self.statuses[index] not in SETTLED:
+                index = indexes.get(_key(result))
+                if index is not None and self.statuses[index] not in SETTLED:
                     self._note(index, result, at)
                 elif result["status"] in SETTLED:
-                    moved[key].append(at)
-            for index in reversed(range(len(self._keys))):
-                if self.statuses[index] not in SETTLED and (places := moved.get(self._keys[index])):
-                    self._note(index, _read(file, places[-1]), places.pop())
-        if moved and max(self._line_at) < 0:
+                    left.append(at)
+        if left and max(self._line_at) < 0:
             raise UsageError(f"{self.path} holds the results of other prompts, and is left as it is; give another -o.")
-        return sorted(at for places in moved.values() for at in places)
+        return left
 
     def _scan(self, file: IO[bytes]) -> Iterator[tuple[int, JSON]]:
         at = 3 if file.read(3) == b"\xef\xbb\xbf" else 0  # An editor may have saved it.
@@ -148,6 +148,10 @@ class Results:
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 return None
         raise ToolturnError(f"Another `toolturn map` is writing {self.path}; wait for it, or give another -o.")
+
+
+def _key(row: JSON) -> int:
+    return hash(encode([row["prompt"], row["repeat"]]))
 
 
 def _read(file: IO[bytes], at: int) -> Any:
