@@ -164,6 +164,13 @@ def test_control_sequences_reach_no_terminal(cli):
     assert json.loads(results[-1].out)["output"] == NASTY
 
 
+def test_a_traceback_is_shown_on_request_and_stays_text(cli, monkeypatch):
+    monkeypatch.setattr("toolturn.cli.terminal.DEBUG", True)
+    with FakeAPI([call("boom", text=f"{NASTY}\nforged"), "Sorry."]) as api:
+        said = ask(cli, api).err
+    assert "  | Traceback" in said and "\n  | forged" in said and said.replace("\n", "").isprintable()
+
+
 def test_the_input_to_approve_is_shown_whole_and_visibly(cli):
     note = "é" * 5000 + "\u200b\u3164\U000e0041\xa0end"
     with FakeAPI([call("refund", cents=1, note=note)]) as api:

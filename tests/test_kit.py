@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import datetime
 import json
-import logging
-import re
 import socket
 import subprocess
 import sys
@@ -15,7 +13,9 @@ import uuid
 from typing import Annotated, Literal
 
 import pytest
+from conftest import sdk_client
 from pydantic import BaseModel, Field
+from test_cli import cli  # noqa: F401
 
 from toolturn import (
     Agent,
@@ -34,7 +34,6 @@ from toolturn import (
     read_result,
     tool,
 )
-from toolturn.cli import main
 from toolturn.testing import (
     Divergence,
     FakeAPI,
@@ -453,75 +452,65 @@ def test_restored():
 """
 
 
-def users_tests(source, folder, monkeypatch):
-    (folder / "test_mine.py").write_text(source)
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("COLUMNS", "300")
-    command = [sys.executable, "-m", "pytest", "-p", "toolturn.testing.plugin", "-q", "--tb=no", "-Werror"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
-
-
 def test_the_fixture_in_a_project_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "test_mine.py").write_text(USER_TESTS)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "x-team: a")
+    monkeypatch.setenv("COLUMNS", "200")
+    command = [sys.executable, "-m", "pytest", "-p", "toolturn.testing.plugin", "-q", "--tb=no", "-Werror"]
     with socket.socket() as proxy:  # It refuses connections, as a company's proxy cannot reach this machine.
         proxy.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "example.invalid")
-        output = users_tests(USER_TESTS, tmp_path, monkeypatch)
+        output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "test_leftover - AssertionError: FakeAPI's script has unused steps" in output
     assert "test_own_failure - KeyError" in output
     assert "2 failed, 3 passed, 1 skipped in" in output
 
 
-APP = """
-import os, anthropic, pytest
-from toolturn import Agent
+@pytest.fixture(scope="module")
+def app():
+    """Agents that were made before the test, as at import, for a server that stands in for the real one."""
+    with FakeAPI(lambda body: "Real.") as real, contextlib.ExitStack() as held:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ANTHROPIC_BASE_URL", real.url)
+            patch.setenv("ANTHROPIC_API_KEY", "real-key")
+            agents = {
+                "plain": Agent(MODEL),
+                "gateway": Agent(MODEL, base_url=f"{real.url}/gateway", api_key="real-key"),
+            }
+            for kind, path in {"anthropic": "", "bedrock": "", "vertex": "/v1", "foundry": "/anthropic"}.items():
+                agents[kind] = Agent(MODEL, client=held.enter_context(sdk_client(f"sync-{kind}", real.url + path)))
+        yield real, agents
+        assert [agent.run_sync("Hi").output for agent in agents.values()] == ["Real."] * 6  # The fixture has let go.
+        assert (len(real.requests), real.batches) == (6, [])
 
-REAL, MODEL = os.environ["ANTHROPIC_BASE_URL"], "claude-sonnet-5-6"
-sdk = anthropic.Anthropic()
-bedrock = dict(aws_access_key="dummy", aws_secret_key="dummy", aws_region="us-east-1")
-vertex = dict(project_id="p", region="r")
-AGENTS = [
-    Agent(MODEL),
-    Agent(MODEL, base_url=REAL + "/gateway", api_key="real-key"),
-    Agent(MODEL, client=sdk),
-    Agent(MODEL, client=anthropic.AnthropicBedrock(base_url=REAL, **bedrock)),
-    Agent(MODEL, client=anthropic.AnthropicVertex(base_url=REAL + "/v1", access_token="real-key", **vertex)),
-    Agent(MODEL, client=anthropic.AnthropicFoundry(base_url=REAL + "/anthropic", api_key="real-key")),
-]
 
-@pytest.mark.parametrize("agent", AGENTS)
-def test_made_at_import(fake_api, agent):
+@pytest.mark.parametrize("name", ["plain", "gateway", "anthropic", "bedrock", "vertex", "foundry"])
+def test_an_agent_made_before_the_fixture_talks_to_the_fake(app, fake_api, name):
+    agent = app[1][name]
+    with pytest.raises(Exception, match=r"Call fake_api\(script\) before"):
+        agent.run_sync("Hi")
     api = fake_api(["Fake."])
     assert agent.run_sync("Hi").output == "Fake." and "real-key" not in str(api.headers)
 
-def test_other_ways_to_ask(fake_api):
+
+async def test_so_do_batches_and_clients_with_an_address_of_their_own(app, fake_api):
+    import anthropic
+
+    real, agents = app
     api = fake_api(lambda body: "Fake.")
-    sdk.messages.create(model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
-    Agent(MODEL, base_url=REAL, api_key="real-key").run_sync("Hi")
-    assert [run.output for run in AGENTS[0].map_sync(["Hi"], batch=True)] == ["Fake."]
-
-def test_two_fakes(fake_api):
-    first, second = fake_api(["One.", "Two."]), fake_api(["Three."])
-    clients = [{"base_url": first.url}, {"client": anthropic.Anthropic(base_url=first.url)}, {}]
-    assert [AGENTS[0].with_options(**each).run_sync("Hi").output for each in clients] == ["One.", "Two.", "Three."]
-
-def test_too_early(fake_api):
-    AGENTS[0].run_sync("Hi")
-
-def test_without_the_fixture():
-    assert AGENTS[0].run_sync("Hi").output == AGENTS[2].run_sync("Hi").output == "Real."
-"""
+    async with anthropic.AsyncAnthropic(base_url=real.url, api_key="real-key") as client:
+        message = await client.messages.create(model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
+    assert (message.content[0].text, "real-key" in str(api.headers)) == ("Fake.", False)
+    assert [run.output async for run in agents["plain"].map(["Hi"], batch=True)] == ["Fake."]
 
 
-def test_with_the_fixture_no_agent_or_client_reaches_its_own_server(tmp_path, monkeypatch):
-    with FakeAPI(lambda body: "Real.") as real:
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", real.url)
-        monkeypatch.setenv("ANTHROPIC_API_KEY", "real-key")
-        output = users_tests(APP, tmp_path, monkeypatch)
-    assert (len(real.requests), real.batches) == (2, []), output
-    assert re.search(r"test_too_early - .*Call fake_api\(script\) before", output)
-    assert "1 failed, 9 passed in" in output
+def test_an_agent_keeps_the_address_of_any_fake_of_its_test(app, fake_api):
+    first, _ = fake_api(["One.", "Two."]), fake_api(["Three."])
+    with sdk_client("sync-anthropic", first.url) as client:
+        agents = [Agent(MODEL, base_url=first.url), Agent(MODEL, client=client), app[1]["plain"]]
+        assert [agent.run_sync("Hi").output for agent in agents] == ["One.", "Two.", "Three."]
 
 
 def post(url, messages=({"role": "user", "content": "Hi"},), **fields):
@@ -591,14 +580,14 @@ def test_the_command_invents_calls_only_to_the_tools_named():
     assert server.returncode == 0
 
 
-def refusal(monkeypatch, capsys, *arguments):
-    monkeypatch.setattr(sys, "argv", ["toolturn", "fake", *map(str, arguments)])
-    monkeypatch.setattr(logger := logging.getLogger("toolturn"), "handlers", [])
-    monkeypatch.setattr(logger, "propagate", True)
-    with pytest.raises(SystemExit) as exit:
-        main()
-    assert exit.value.code == 2
-    return capsys.readouterr().err
+@pytest.fixture
+def refusal(cli):  # noqa: F811
+    def run(*arguments):
+        ran = cli("fake", *map(str, arguments))
+        assert ran.code == 2
+        return ran.err
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -627,14 +616,14 @@ def refusal(monkeypatch, capsys, *arguments):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_script_is_refused_with_its_cause_before_serving(data, cause, tmp_path, monkeypatch, capsys):
+def test_a_bad_script_is_refused_with_its_cause_before_serving(data, cause, tmp_path, refusal):
     (script := tmp_path / "script.json").write_bytes(data)
-    said = refusal(monkeypatch, capsys, script)
+    said = refusal(script)
     assert cause in said and str(script) in said
 
 
-def test_a_missing_script_or_a_busy_port_is_named(tmp_path, monkeypatch, capsys):
-    assert "either a SCRIPT" in refusal(monkeypatch, capsys)
-    assert "check the path" in refusal(monkeypatch, capsys, tmp_path / "none.json")
+def test_a_missing_script_or_a_busy_port_is_named(tmp_path, refusal):
+    assert "either a SCRIPT" in refusal()
+    assert "check the path" in refusal(tmp_path / "none.json")
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        assert "another --port" in refusal(monkeypatch, capsys, "--invent", "*", "--port", busy.getsockname()[1])
+        assert "another --port" in refusal("--invent", "*", "--port", busy.getsockname()[1])
