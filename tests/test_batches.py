@@ -144,7 +144,7 @@ async def test_each_round_of_turns_is_one_batch_at_half_price(make_agent):
 
 
 def test_a_slow_caller_makes_no_small_batches(make_agent, monkeypatch):
-    monkeypatch.setattr("toolturn.loop.fleet.BATCH_RUNS", 10)
+    monkeypatch.setattr("toolturn.fleet.fleet.BATCH_RUNS", 10)
     with FakeAPI(echo) as api:
         for run in make_agent(api).map_sync(prompts(25), batch=True, concurrency=2):
             time.sleep(0.03 if run.index < 10 else 0)

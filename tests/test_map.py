@@ -186,7 +186,7 @@ def test_misuse_is_refused_at_the_call(arguments, words):
 async def test_the_first_reply_warms_the_cache_before_the_rest_are_sent(
     make_agent, quick_retries, monkeypatch, failures
 ):
-    monkeypatch.setattr("toolturn.transport.warming.LONGEST_WAIT", 600)
+    monkeypatch.setattr("toolturn.fleet.warming.LONGEST_WAIT", 600)
     numbers = itertools.count()
 
     async def model(body):

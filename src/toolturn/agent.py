@@ -177,7 +177,7 @@ class Agent(Generic[OutputT]):
         batch: bool = False,
     ) -> AsyncIterator[Run[OutputT]]:
         """A run for each prompt, as they end, each with its `index`. An `APIError` becomes a failed run."""
-        from .loop.fleet import Fleet
+        from .fleet.fleet import Fleet
 
         return Fleet(self._plan, prompts, deps, concurrency, job, max_cost, batch).runs()
 
@@ -191,7 +191,7 @@ class Agent(Generic[OutputT]):
         max_cost: Decimal | float | None = None,
         batch: bool = False,
     ) -> Iterator[Run[OutputT]]:
-        from .loop.fleet import Fleet
+        from .fleet.fleet import Fleet
 
         return Fleet(self._plan, prompts, deps, concurrency, job, max_cost, batch).runs_sync()
 

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from ..agent import Agent
 from ..errors import UsageError
-from ..loop.job import Placed
+from ..fleet.job import Placed
 from . import report
 from .journals import JournalOption
 from .prompts import read_prompts

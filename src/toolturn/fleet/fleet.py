@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 from ..blocking import background_loop, wait
 from ..errors import APIError, UsageError
+from ..loop.background import WAIT_TYPE
+from ..loop.budget import Purse
+from ..loop.driver import JOB_OUT_OF_MONEY
+from ..loop.facts import Fact, Started, Stopped
+from ..loop.log import Log
+from ..loop.opening import begin
+from ..loop.past import content_of
+from ..loop.plan import Plan
+from ..loop.run import Run
 from ..transport.base import Transport
-from ..transport.warming import SHORTEST_PREFIX, Warming
-from .background import WAIT_TYPE
-from .budget import Purse
-from .driver import JOB_OUT_OF_MONEY
-from .facts import Fact, Started, Stopped
 from .job import Job, Placed
-from .log import Log
-from .opening import begin
-from .past import content_of
-from .plan import Plan
-from .run import Run
+from .warming import SHORTEST_PREFIX, Warming
 
 if TYPE_CHECKING:
     from .rounds import Rounds

@@ -3,9 +3,9 @@
 import asyncio
 import math
 
+from ..transport.base import Transport
 from ..wire.request import Request
 from ..wire.stream import Reply
-from .base import Transport
 
 SHORTEST_PREFIX = 400
 """In estimated tokens. No model caches fewer than 512."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..errors import UsageError
+from ..loop.budget import Purse
+from ..loop.log import Log, decode_facts, replayed
+from ..loop.plan import Plan
+from ..loop.run import Run
 from ..threads import in_thread
 from ..wire.json import decode, plain
-from .budget import Purse
-from .log import Log, decode_facts, replayed
-from .plan import Plan
-from .run import Run
 
 
 class Placed(NamedTuple):
