@@ -307,3 +307,18 @@ async def test_inference_in_the_us_costs_a_tenth_more(make_agent):
     with FakeAPI([reply("Hi.", usage=usage | {"inference_geo": geo}) for geo in ("global", "us")]) as api:
         anywhere, at_home = [await make_agent(api, "claude-opus-4-8").run("Go") for _ in range(2)]
     assert at_home.cost == anywhere.cost * Decimal("1.1")
+
+
+async def test_an_idempotent_call_that_is_repeated_after_a_timeout_keeps_its_key(make_agent):
+    keys = []
+
+    @tool(idempotent=True, timeout=0.05)
+    async def pay(cents: int, ctx: Context) -> str:
+        keys.append(ctx.idempotency_key)
+        await asyncio.sleep(10 if len(keys) == 1 else 0)
+        return "paid"
+
+    with FakeAPI([call("pay", cents=5), call("pay", cents="5"), call("pay", cents=5), "Done."]) as api:
+        run = await make_agent(api, tools=[pay]).run("Go")
+    assert [each.status for each in run.calls] == ["unknown", "ok", "ok"]
+    assert keys[0] == keys[1] != keys[2]

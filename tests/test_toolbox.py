@@ -159,3 +159,15 @@ def test_what_is_not_a_reply_is_refused(response):
 def test_wrong_tools_are_refused(tools):
     with pytest.raises(DefinitionError):
         Toolbox(tools)
+
+
+def test_a_reply_that_is_given_again_has_the_same_idempotency_keys():
+    def key(cents: int, ctx: Context) -> str:
+        return ctx.idempotency_key
+
+    def result(id, cents):
+        block = {"type": "tool_use", "id": "toolu_1", "name": "key", "input": {"cents": cents}}
+        return Toolbox([key]).results_sync({"id": id, "content": [block]})["content"][0]["content"]
+
+    assert result("msg_1", 5) == result("msg_1", 5)
+    assert len({result("msg_1", 5), result("msg_2", 5), result("msg_1", 6), result(None, 5), result(None, 5)}) == 5

@@ -16,8 +16,8 @@ from rich.text import Text
 
 from ..agent import Agent
 from ..errors import APIError
+from ..loop.conversation import all_text
 from ..loop.run import Run
-from ..loop.state import all_text
 from ..tools.call import Approve, Call, Decision, Deny, Retry
 from . import report
 from .display import Display

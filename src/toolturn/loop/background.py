@@ -11,7 +11,8 @@ from ..tools.tool import Tool
 from ..wire.json import JSON
 from ..wire.models import traits
 from ..wire.request import as_blocks
-from .state import has_results, in_background, pending, quoted
+from .outbox import quoted
+from .state import has_results, in_background, pending
 
 if TYPE_CHECKING:
     from .driver import Driver

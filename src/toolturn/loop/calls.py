@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..tools.call import Call, Result, not_run
 from ..tools.context import Context
+from ..tools.job import Job
 from ..tools.results.media import Media
-from ..tools.runner import Job, Runner
+from ..tools.runner import Runner
 from ..tools.vetting import Hold
 from ..wire.json import JSON
 from .background import declares_wait, wait_tool
 from .decisions import inner_plan, repeatable
 from .events import ProgressEvent, ResultEvent
-from .facts import CallFinished, CallHeld, CallStarted, Progressed
+from .facts import CallFinished, CallHeld, CallStarted, Decided, Fact, Progressed
 from .state import State, in_background
 from .toolchanges import definitions
 
@@ -51,8 +52,7 @@ class Calls(Runner):
 
     def _recall(self, state: State) -> None:
         for call in state.calls.values():
-            if call.status == "unknown":
-                self.remember_unknown(call)
+            self.memory.learn(call, self.tools.get(call.tool_name), call.status, f"{state.start.key}-{call.id}")
         for child in state.children.values():
             self._recall(child)
 
@@ -151,6 +151,12 @@ class Calls(Runner):
         if emit := self.driver.emit:
             call = self.state.calls[id]
             emit(ResultEvent(id, call.name, call.status, call.content, error))  # type: ignore[arg-type]
+
+    def decided(self, fact: Fact) -> None:
+        """Follows a decision, which may have given its call a result."""
+        if isinstance(fact, Decided) and fact.result:
+            self.announce(fact.id)
+            self.memory.learn(self.state.calls[fact.id], None, fact.result.outcome, f"{self.key}-{fact.id}")
 
     def close_open(self) -> None:
         """Give a result to the calls that will not be run, as the run was cancelled."""

@@ -12,7 +12,8 @@ from ..wire.repair import strip_thinking
 from ..wire.request import as_blocks
 from ..wire.usage import estimate
 from .background import with_server_calls
-from .state import State, quoted, without_tool_changes
+from .outbox import quoted, without_tool_changes
+from .state import State
 
 INSTRUCTION = (
     "The context window is nearly full, so the conversation so far will be replaced by your summary of it. Write that "

@@ -22,7 +22,7 @@ from .budget import Budget, Purse
 from .calls import Calls
 from .decisions import decide
 from .events import Event, NoticeEvent
-from .facts import Decided, Ending, Fact, Nested, Replied, Stopped
+from .facts import Ending, Fact, Nested, Replied, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
@@ -151,14 +151,8 @@ class Driver:
     def decided(self, fact: Fact | None) -> bool:
         if fact:
             self.record(fact)
-            self.after_decision(fact)
+            self.calls.decided(fact)
         return fact is not None
-
-    def after_decision(self, fact: Fact) -> None:
-        if isinstance(fact, Decided) and fact.result:
-            self.calls.announce(fact.id)
-            if fact.result.outcome == "unknown":
-                self.calls.remember_unknown(self.state.calls[fact.id])
 
     def record(self, fact: Fact) -> None:
         if self.purse and isinstance(fact, Replied | Stopped):

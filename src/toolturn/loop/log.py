@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from ..errors import JournalError, RunBusy, ToolturnError, UsageError
 from ..wire.json import encode
+from .conversation import conversation
 from .facts import Fact, Resumed, Started, Stopped
-from .state import State, conversation, replay
+from .state import State, replay
 
 if TYPE_CHECKING:
     from ..journal.store import Claim, Store

@@ -100,7 +100,7 @@ async def _reopen(plan: Plan, log: Log, decisions: Mapping[str, Decision], deps:
         if not (state.stopped and state.stopped.status in ("done", "refused")):
             for fact in _reopening_facts(driver, state, decisions):
                 log.append(fact)
-                driver.after_decision(fact)
+                driver.calls.decided(fact)
     except BaseException:
         await log.release()
         raise

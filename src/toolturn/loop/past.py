@@ -7,10 +7,12 @@ from ..errors import UsageError
 from ..wire.json import JSON, plain
 from ..wire.request import MAX_MARKERS, as_blocks, markers
 from .background import as_ordinary_calls, can_wait
+from .conversation import conversation
 from .log import wholes
+from .outbox import without_tool_changes
 from .plan import Plan
 from .run import Run
-from .state import conversation, limit_inside, pending, without_tool_changes
+from .state import limit_inside, pending
 
 
 def content_of(prompt: Any) -> str | list[JSON]:

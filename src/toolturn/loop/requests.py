@@ -6,8 +6,9 @@ from ..wire.request import Request, as_blocks, markers, with_betas
 from ..wire.usage import context_tokens, estimate
 from . import choice
 from .facts import Replied
+from .outbox import is_tool_change
 from .plan import Plan
-from .state import State, is_tool_change
+from .state import State
 from .toolchanges import BY_REFERENCE
 
 COMPACTION_BETA = "compact-2026-09-04"

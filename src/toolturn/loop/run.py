@@ -11,9 +11,10 @@ from ..errors import RunIncomplete
 from ..tools.call import Call
 from ..wire.json import JSON, plain
 from ..wire.usage import Usage, cost, total
+from .conversation import answer, conversation
 from .facts import Fact, Replied, Status
 from .log import Log
-from .state import State, answer, conversation, pending, replay
+from .state import State, pending, replay
 
 if TYPE_CHECKING:
     from ..tools.output import Output

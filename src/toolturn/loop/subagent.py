@@ -5,15 +5,16 @@ from typing import Any
 
 from ..errors import ToolError, ToolturnError
 from ..tools.context import Context
-from ..tools.runner import Suspended
+from ..tools.job import Suspended
 from ..tools.tool import Tool
 from ..wire.json import JSON
+from .conversation import answer
 from .decisions import resumed
 from .driver import Driver
 from .facts import Nested
 from .opening import begin, started
 from .plan import Plan
-from .state import State, answer
+from .state import State
 
 _SCHEMA = {
     "type": "object",

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Literal
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
 from . import compaction
+from .conversation import all_text
 from .facts import Compacted, Ending, Replied
 from .listener import Listener
 from .past import has_background_calls
-from .state import all_text
 from .verdict import billed_model
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from ..wire.blocks import THINKING, declined
 from ..wire.json import JSON
 from ..wire.stream import Reply
 from . import choice
+from .conversation import final_text
 from .facts import Ending, Replied
-from .state import State, final_text, has_results, with_resumed
+from .state import State, has_results, with_resumed
 
 if TYPE_CHECKING:
     from ..tools.output import Output

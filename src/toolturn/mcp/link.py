@@ -19,7 +19,7 @@ from mcp.types.methods import validate_server_result
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from ..errors import ToolError, ToolturnError
-from ..tools.runner import Interrupted
+from ..tools.job import Interrupted
 from ..wire.json import JSON
 from .transports import Endpoint, Process, log, printable, statuses
 

@@ -20,15 +20,17 @@ from ..blocking import wait
 from ..errors import ToolError, UsageError
 from ..loop import facts as f
 from ..loop.background import WAIT_TYPE
+from ..loop.conversation import conversation, final_text
 from ..loop.decisions import inner_plan
 from ..loop.driver import Driver
 from ..loop.log import Log, replayed
 from ..loop.opening import started
 from ..loop.plan import Plan
 from ..loop.run import Run
-from ..loop.state import State, apply, conversation, final_text, with_resumed
+from ..loop.state import State, apply, with_resumed
 from ..tools.call import Call, Result
-from ..tools.runner import Job
+from ..tools.executing import execute
+from ..tools.job import Job
 from ..tools.tool import as_tool
 from ..tools.vetting import Cleared, Hold, vet
 from ..wire.json import JSON, plain
@@ -265,6 +267,6 @@ class _Player:
         job, seconds = Job(call, tool), tool.timeout or self.plan.limits.tool_seconds
         try:
             async with asyncio.timeout(seconds):
-                return await calls._execute(job, tool, arguments)
+                return await execute(calls, job, tool, arguments)
         except TimeoutError:
-            return calls._stopped(job, f"timed out after {seconds:g} s")
+            return job.stopped(f"timed out after {seconds:g} s")

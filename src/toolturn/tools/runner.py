@@ -5,12 +5,9 @@ outlives its result (a thread cannot be stopped) is not waited for, and what it 
 """
 
 import asyncio
-import inspect
 import math
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,64 +15,20 @@ from msgspec.structs import replace
 from .. import tracing
 from ..errors import ToolError, ToolturnError
 from ..limits import Limits
-from ..threads import in_thread
-from ..wire.json import JSON, plain
-from .call import Call, Deny, Hooks, Outcome, Result, not_run
+from ..wire.json import JSON
+from .call import Call, Hooks, Outcome, Result, not_run
 from .context import Context
+from .executing import execute
+from .job import Job, Memory, Suspended
 from .results import to_content
 from .results.media import Media
 from .tool import Tool
-from .vetting import Cleared, Hold, callback, log, repeats, unknown_tool, vet
+from .vetting import Cleared, Hold, log, unknown_tool, vet
 
 GRACE_SECONDS = 2
 REPEATS = 3
 CODE_CHARS = 2_000_000
 """For a result that goes to Claude's code. It takes no room in the prompt, but every later request carries it."""
-
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-
-
-class Suspended(BaseException):
-    """Raised by a tool that cannot finish until someone decides something: an agent used as a tool."""
-
-
-class Interrupted(Exception):
-    """Raised by a tool that lost touch with whatever does its work, which may or may not have been done."""
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    call: Call
-    tool: Tool[..., Any] | None
-    context: Context[Any] | None = None
-    task: asyncio.Task[None] | None = None
-    timer: asyncio.TimerHandle | None = None
-    started: float | None = None
-    in_thread: bool = False
-    awaited: bool = False
-    """An async tool is running, and has not returned."""
-    has_slot: bool = False
-    settled: bool = False
-    result: Result | None = None
-    """None for a settled job that waits, for a decision or behind one that does."""
-    void: bool = False
-    """Its reply was discarded."""
-    event: asyncio.Event | None = None
-
-    async def wait(self) -> None:
-        if not self.settled:
-            self.event = self.event or asyncio.Event()
-            await self.event.wait()
-
-
-@dataclass(slots=True)
-class Memory:
-    """What earlier calls mean for later ones."""
-
-    unknown: dict[str, list[JSON]] = field(default_factory=dict)
-    """By tool, the inputs whose effect is unknown."""
-    stuck: list[Job] = field(default_factory=list)
-    """Exclusive jobs that were given up on and may still be running."""
 
 
 class Runner:
@@ -105,7 +58,7 @@ class Runner:
 
     def context(self, job: Job) -> Context[Any]:
         call = job.call
-        return Context(self.deps, call.id, f"{self.key}-{call.id}", call.name, _result_chars=self.limits.result_chars)
+        return Context(self.deps, call.id, job.key, call.name, _result_chars=self.limits.result_chars)
 
     def new_round(self) -> None:
         """Forget the order among settled jobs: the calls that come next do not depend on them."""
@@ -115,7 +68,7 @@ class Runner:
 
     def submit(self, call: Call) -> Job:
         """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
-        job = Job(call, self.tools.get(call.tool_name))
+        job = Job(call, self.tools.get(call.tool_name), f"{self.key}-{call.id}")
         after = self._barrier
         if job.tool and job.tool.exclusive:
             after, self._barrier, self._since = after + self._since, [job], []
@@ -193,12 +146,12 @@ class Runner:
         except (Suspended, ToolturnError):  # The latter is from `starting`, whose owner will meet it again.
             pass
         except KeyboardInterrupt:
-            outcome = self._stopped(job, "cancelled")
+            outcome = job.stopped("cancelled")
             raise
         except BaseException as error:
             if not isinstance(error, asyncio.CancelledError):
                 log.exception("The call to %s was cut short", job.call.name)
-            outcome = self._stopped(job, "cancelled")
+            outcome = job.stopped("cancelled")
         finally:
             self._settle(job, outcome)
             self.jobs.discard(job)
@@ -220,67 +173,18 @@ class Runner:
         if not isinstance(vetted, Cleared):
             return vetted
         input, arguments = vetted
-        if not (tool.read_only or tool.idempotent) and repeats(tool, arguments, call, self.memory.unknown):
-            return not_run(call, "the same call was stopped earlier and may have had its effect. Do not repeat it.")
+        if not tool.read_only and (key := self.memory.repeated(tool, arguments, call)):
+            if not tool.idempotent:
+                return not_run(call, "the same call was stopped earlier and may have had its effect. Do not repeat it.")
+            job.key = key  # It is another attempt at that call, so whatever honours the key must see the same one.
         if input is not call.input:
             job.call = replace(call, input=input)
         await self.starting(job)
         if job.settled or job.void or self.stopping:
-            return self._stopped(job, "cancelled")
+            return job.stopped("cancelled")
         if call.tool_name not in self.tools:
             return not_run(call, f"{call.tool_name} is no longer available.")
-        return await self._execute(job, tool, arguments)
-
-    async def _execute(self, job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Result:
-        call = job.call
-        error: BaseException | None = None
-        job.context = self.context(job) if tool.takes_context else None
-        job.started = time.time()
-        try:
-            job.in_thread = not tool.is_async
-            value = (
-                await in_thread(self._invoke, job, tool, arguments)
-                if job.in_thread
-                else tool.invoke(arguments, job.context)
-            )
-            if inspect.isawaitable(value):
-                job.awaited = True
-                value = _rows(await value)
-        except Interrupted as interrupted:
-            return self._stopped(job, str(interrupted))._replace(error=interrupted)
-        except ToolError as told:
-            value = error = told
-        except (Exception, SystemExit, BaseExceptionGroup) as unexpected:
-            log.exception("The tool %s raised", call.name)
-            value, error = ToolError(f"The tool failed with an unexpected {type(unexpected).__name__}."), unexpected
-        job.awaited = False
-        if job.settled or job.void:
-            return self._stopped(job, "cancelled")
-        if type(value) is Result:
-            return value
-        if self.hooks.after_call:
-            try:
-                changed = await callback(self.hooks.after_call, replace(call, input=plain(call.input)), value)
-                if isinstance(changed, Deny):
-                    raise ToolError(changed.reason)
-            except Exception as refusal:
-                if not isinstance(refusal, ToolError):
-                    log.exception("after_call raised, so the result of %s is withheld", call.name)
-                why = str(refusal) if isinstance(refusal, ToolError) else type(refusal).__name__
-                changed, error = ToolError(f"The tool ran, but its result was withheld: {why}"), refusal
-            value = value if changed is None else changed
-        if isinstance(value, ToolError):
-            return Result("error", str(value).strip() or "The tool failed.", None, error)
-        return self.encode(call, value) if _is_small(value) else await in_thread(self.encode, call, value)
-
-    def _invoke(self, job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
-        try:
-            value = tool.invoke(arguments, job.context)
-            if self.hooks.after_call or inspect.isawaitable(value) or isinstance(value, ToolError) or job.settled:
-                return _rows(value)
-            return self.encode(job.call, value)  # Here, as a cursor or generator belongs to this thread.
-        finally:
-            job.in_thread = False
+        return await execute(self, job, tool, arguments)
 
     async def _still_stuck(self) -> str | None:
         stuck = self.memory.stuck
@@ -295,18 +199,10 @@ class Runner:
             job.context.cancelled = True
         if job.started is not None and job.tool and job.tool.exclusive:
             self.memory.stuck.append(job)
-        self._settle(job, self._stopped(job, why))
+        self._settle(job, job.stopped(why))
         if job.task:
             job.task.cancel()
             job.task.add_done_callback(lambda _: self.jobs.discard(job))  # In case it never began.
-
-    def _stopped(self, job: Job, why: str) -> Result:
-        if job.started is None or job.tool is None:
-            return not_run(job.call, f"it was stopped ({why}) before it started.")
-        if job.tool.read_only:
-            return Result("error", f"The call was stopped ({why}) and gave no result.")
-        advice = "It is safe to call again." if job.tool.idempotent else "Do not repeat it: check, or tell the user."
-        return Result("unknown", f"The call was stopped ({why}) after it had started. Its effect is unknown. {advice}")
 
     def _settle(self, job: Job, outcome: Result | Hold | None) -> None:
         if job.settled:
@@ -321,26 +217,22 @@ class Runner:
         if job.void:
             return
         if isinstance(outcome, Result):
+            self.memory.learn(job.call, job.tool, outcome.outcome, job.key)
             job.result = self._reckon(job.call, outcome)
         self.settled(job, outcome if isinstance(outcome, Hold) else None)
 
     def _reckon(self, call: Call, result: Result) -> Result:
-        """Remember what later calls need to know, and tell the model if it is going round in circles."""
+        """Cut an error to size, and tell the model if it is going round in circles."""
         if result.outcome == "ok":
             self._failures.pop(call.name, None)
             return result
         self._note_toolset(call, result)
-        if result.outcome == "unknown":
-            self.remember_unknown(call)
         failures = self._failures.setdefault(call.name, [])
         failures[:] = [*failures[-20:], (call.input, result.content)]
         text = str(result.content)
         if (count := failures.count(failures[-1])) >= REPEATS:
             text += f"\nYou have repeated this same call {count} times with the same error. Try another way, or stop."
         return self.encode(call, text, result.outcome, result.error)
-
-    def remember_unknown(self, call: Call) -> None:
-        self.memory.unknown.setdefault(call.name, []).extend([call.input, call.written or {}])
 
     def _note_toolset(self, call: Call, result: Result) -> None:
         if call.toolset_name and result.outcome != "ok":
@@ -357,29 +249,6 @@ def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> 
         span.content("tool.call.result", outcome.content)
         if outcome.outcome != "ok":
             span.fail(type(outcome.error).__name__ if outcome.error else outcome.outcome)
-
-
-def _rows(value: Any) -> Any:
-    """A database cursor can be read only in the thread that made it."""
-    if isinstance(value, Iterator) and hasattr(value, "fetchmany"):
-        from .results.values import MAX_DRAWN
-
-        return iter(value.fetchmany(MAX_DRAWN + 1))
-    return value
-
-
-def _is_small(value: Any) -> bool:
-    """Whether it is a little plain data, which is quicker to encode than to hand to a thread."""
-    nodes = [value]
-    for node in nodes:
-        if type(node) in _SCALARS:
-            continue
-        is_record = hasattr(node, "__pydantic_fields__") and hasattr(node, "__dict__")
-        children = vars(node).values() if is_record else node.values() if type(node) is dict else node
-        if not (is_record or type(node) in (dict, list, tuple)) or len(nodes) + len(children) > 500:
-            return False
-        nodes += children
-    return True
 
 
 async def _ended(jobs: Iterable[Job], seconds: float) -> None:

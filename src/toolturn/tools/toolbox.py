@@ -1,5 +1,6 @@
 """Tools for people who keep their own loop: definitions to send, and a reply's calls turned into the next message."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,8 +13,9 @@ from ..limits import Limits
 from ..wire.definitions import check_caps
 from ..wire.json import JSON, plain
 from .call import Answer, Approve, Call, Deny, Hooks, Result, not_run
+from .job import Job, Memory
 from .results.media import Media
-from .runner import Job, Memory, Runner
+from .runner import Runner
 from .tool import Tool, as_tool
 from .vetting import Hold, ask, denied, edited
 
@@ -90,7 +92,7 @@ class Toolbox:
             why = f"the reply ended with stop reason {stop_reason}, so its input may be incomplete."
             return {"role": "user", "content": [not_run(call, why).block(call) for call in calls]}
         media = Media(plain(list(messages)) if messages else ())
-        runner = _Runner(self.tools, self._hooks, self._limits, deps, media, os.urandom(16).hex())
+        runner = _Runner(self.tools, self._hooks, self._limits, deps, media, _key(response, calls))
         runner.memory, runner.wholes = self._memory, self._wholes
         try:
             results = await runner.run(calls)
@@ -163,6 +165,16 @@ class _Runner(Runner):
             self.wholes[call.id] = result.whole
             for old in list(self.wholes)[: -self.KEPT_WHOLES]:
                 self.wholes.pop(old, None)
+
+
+def _key(response: Any, calls: list[Call]) -> str:
+    """The same if this reply is given again, as after a crash. Not every server makes its ids unique."""
+    id = _fields(response).get("id")
+    return (
+        hashlib.sha256(ascii([id, *((call.id, call.name, call.input) for call in calls)]).encode()).hexdigest()[:32]
+        if id
+        else os.urandom(16).hex()
+    )
 
 
 def _fields(thing: Any) -> Any:

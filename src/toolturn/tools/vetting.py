@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -110,17 +110,6 @@ def unknown_tool(call: Call, names: Iterable[str]) -> Result:
     return not_run(
         call, f"there is no tool named {name!r}." + (f" Tools you can call: {', '.join(near)}." if near else "")
     )
-
-
-def repeats(tool: Tool[..., Any], arguments: dict[str, Any], call: Call, earlier: Mapping[str, list[JSON]]) -> bool:
-    """Whether the call means the same as one of these, however its input is spelt."""
-    for input in earlier.get(call.name, ()):
-        try:
-            if input in (call.input, call.written) or tool.validate(input) == arguments:
-                return True
-        except (ToolError, ValueError):
-            continue
-    return False
 
 
 def digest(tool: Tool[..., Any]) -> str:

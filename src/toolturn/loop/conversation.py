@@ -1,0 +1,42 @@
+"""What people read from a run's state: its messages and its answer."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from ..tools.call import not_run
+from ..wire.json import JSON
+from .facts import CallFinished
+from .outbox import draft, with_late_results
+from .state import State, apply, in_background, limit_inside, pending
+
+if TYPE_CHECKING:
+    from ..tools.output import Output
+
+
+def conversation(state: State) -> list[JSON]:
+    """The history, with the message that would be sent next if it is complete."""
+    if limit_inside(state) and not pending(state):  # As a history, it does without the rest of those calls.
+        state = copy.copy(state)
+        state.calls, state.open, state.news = dict(state.calls), dict(state.open), dict(state.news)
+        for id in list(state.open):
+            result = not_run(state.calls[id], "the run reached a limit.")
+            apply(state, CallFinished(id, result.outcome, result.content, at=state.at))
+    complete = all(id not in state.open or in_background(state, id) for id in state.turn)
+    content = draft(state) if complete else None
+    if not content:
+        return list(state.messages)
+    return with_late_results(state.messages, content) or [*state.messages, {"role": "user", "content": content}]
+
+
+def all_text(content: list[JSON]) -> str:
+    return "".join(block["text"] for block in content if block["type"] == "text")
+
+
+def final_text(content: list[JSON]) -> str:
+    """The text after the last result of a server tool: what comes before is narration."""
+    last = max((index for index, block in enumerate(content) if "tool_use_id" in block), default=-1)
+    return all_text(content[last + 1 :])
+
+
+def answer(state: State, output: "Output[Any] | None") -> Any:
+    return output.parse(final_text(state.answer)) if output else all_text(state.answer)
