@@ -136,7 +136,7 @@ def test_a_failed_run_stops_no_other_and_is_tried_again(run_map, api):
     assert summary["cost"] == pytest.approx(sum(line["cost"] for line in lines())) != 0
 
 
-@pytest.mark.parametrize("lost", ["nothing", "journal", "output", "half a line"])
+@pytest.mark.parametrize("lost", ["nothing", "journal", "output", "half a line", "its encoding"])
 def test_what_is_done_is_not_asked_again(run_map, api, lost):
     run_map("a\nb\na")
     whole = OUT.read_bytes()
@@ -144,6 +144,8 @@ def test_what_is_done_is_not_asked_again(run_map, api, lost):
         OUT.unlink()
     elif lost == "half a line":
         OUT.write_bytes(whole[:-40])
+    elif lost == "its encoding":
+        OUT.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n"))
     assert run_map("a\nb\na", *["--journal", "new.db"] * (lost == "journal")).code == 0
     assert (OUT.read_bytes(), len(api.requests)) == (whole, 3)
 

@@ -7,6 +7,7 @@ for what the user must put right, and `typer.Exit` for any other exit code.
 import inspect
 import io
 import logging
+import sqlite3
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -45,7 +46,7 @@ def main() -> None:
         _app(next((word for word in sys.argv[1:] if not word.startswith("-")), None))(prog_name="toolturn")
     except KeyboardInterrupt:
         sys.exit(130)
-    except (ToolturnError, OSError, ImportError) as error:  # An ImportError names the extra to install.
+    except (ToolturnError, OSError, sqlite3.Error, ImportError) as error:  # The last names the extra to install.
         if DEBUG:
             raise
         say(f"Error: {error}")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,14 +57,14 @@ def command(
     setup = Setup(target, model, base_url, tool_choice, mcp)
     with contextlib.ExitStack() as held:
         results = Results(output, read_prompts(prompts, column), held)
-        if not results.statuses:
+        if not results.statuses():
             raise UsageError(f"{prompts} holds no prompts; check that it is the right file.")
         agent, deps = held.enter_context(ready(setup, journal))
         if agent.journal and os.path.realpath(agent.journal._store.name) == str(results.path):
             raise UsageError(f"{output} is the journal; give -o another file.")
         options = {"deps": deps, "concurrency": concurrency, "max_cost": max_cost, "batch": batch}
         with results.writing(), stdout_to_stderr():
-            earlier, stopped = sum(status in SETTLED for status in results.statuses), False
+            earlier, stopped = sum(results.statuses().get(status, 0) for status in SETTLED), False
             try:
                 asyncio.run(_drive(agent, setup, results, earlier, options))
             except KeyboardInterrupt:
@@ -72,24 +72,29 @@ def command(
             except UsageError as error:
                 hint = " A job's name is its output file (-o)." * (repr(str(results.path)) in str(error))
                 raise UsageError(f"{error}{hint}") from None
-    raise typer.Exit(_conclude(results, earlier, stopped, json))
+        raise typer.Exit(_conclude(results, earlier, stopped, json))
 
 
 async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int, options: dict[str, Any]) -> None:
     assert agent.journal
-    due = [index for index, status in enumerate(results.statuses) if status not in SETTLED]
-    prompts: Any = (Placed(row["repeat"], row["prompt"]) for row in map(results.row, due))
-    runs: Any = agent.map(prompts, job=str(results.path), **options)
+    indexes: dict[int, int] = {}  # Of the runs under way: from the index among those that are due, to the row's.
+
+    def prompts() -> Iterator[Any]:
+        for number, row in enumerate(results.due()):
+            indexes[number] = row["index"]
+            yield Placed(row["repeat"], row["prompt"])
+
+    runs: Any = agent.map(prompts(), job=str(results.path), **options)
     console, troubled = Console(stderr=True, force_terminal=sys.stderr.isatty()), 0
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task(_cost(results), total=len(results.statuses), completed=earlier)
+        bar = progress.add_task(_cost(results), total=sum(results.statuses().values()), completed=earlier)
         async with contextlib.aclosing(runs):
             async for run in runs:
                 if run.status not in SETTLED:
                     await setup.remember(agent.journal, run.id)  # For `approve` and `resume`.
                 result = {key: value for key, value in report.as_json(run).items() if key != "calls"}
-                results.add(index := due[run.index], result | {"error": run.error})
+                results.add(index := indexes.pop(run.index), result | {"error": run.error})
                 if run.status != "done" and (troubled := troubled + 1) <= SHOWN:
                     steps = [] if run.reason == "max_cost" else report.next_steps(run, agent.journal)
                     say("\n".join([f"Index {index}: {run.status} ({line(run.error or run.reason, 300)})", *steps]))
@@ -104,11 +109,11 @@ def _cost(results: Results) -> str:
 
 def _conclude(results: Results, earlier: int, stopped: bool, json: bool) -> int:
     """Say how the whole job stands, and return the exit code."""
-    counts, total = Counter(results.statuses), len(results.statuses)
+    total = sum((counts := results.statuses()).values())
     if json:
         cost = None if results.unpriced else round(results.cost, 10)
         out_json({"output": str(results.path), "prompts": total, "skipped": earlier, "statuses": counts, "cost": cost})
-    parts = [f"{count:,} {status.replace('_', ' ')}" for status, count in counts.most_common()]
+    parts = [f"{count:,} {status.replace('_', ' ')}" for status, count in counts.items()]
     parts += [f"{earlier:,} from an earlier go"] if earlier else []
     say(" · ".join([f"{total:,} prompt{'s' * (total != 1)}", *parts, _cost(results), str(results.path)]))
     codes = {report.EXIT_CODES.get(status, report.EXIT_CODES["limit"]) for status in counts}

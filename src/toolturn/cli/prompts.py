@@ -70,8 +70,7 @@ def _row(cells: JSON, column: str) -> Row:
     prompt = prompt.strip() if isinstance(prompt, str) else prompt
     if prompt in (None, ""):
         raise UsageError(f"its {names[0]!r} is empty; fill it in, or remove the row.")
-    content_of(prompt)
-    return prompt, cells
+    return content_of(prompt), cells
 
 
 def _same(name: str, column: str) -> bool:
