@@ -16,7 +16,7 @@ from pydantic import SecretStr
 
 from toolturn import Agent, APIError, DefinitionError, Limits, UsageError
 from toolturn.blocking import wait
-from toolturn.testing import FakeAPI, broken, call, error, platforms, raw, thinking
+from toolturn.testing import FakeAPI, broken, call, error, pause, platforms, raw, reply, thinking
 
 MODEL = "claude-sonnet-5-6"
 KEY = "sk-dummy-0123456789-abcdefghij"
@@ -122,8 +122,8 @@ def test_a_client_stays_the_users_own(kind):
     ):
         Agent(MODEL, client=client).run_sync("Go")
         gc.collect()
-        reply = client.messages.create(model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
-    assert reply.content[0].text == "Two."
+        message = client.messages.create(model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
+    assert message.content[0].text == "Two."
 
 
 @pytest.mark.parametrize("variable", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"])
@@ -254,6 +254,147 @@ async def test_a_proxy_that_is_down_is_named_without_its_password(monkeypatch):
     with FakeAPI([]) as api, pytest.raises(APIError, match=r"(?i)proxy") as raised:
         await Agent(MODEL, base_url=api.url, api_key="dummy", limits=ONCE).run("Go")
     assert KEY not in str(raised.value)
+
+
+SERVER = {"type": "url", "url": "https://mcp.test", "name": "docs"}
+TOOLSET = {"type": "mcp_toolset", "mcp_server_name": "docs"}
+CLEAR, COMPACT = {"type": "clear_tool_uses_20250919"}, {"type": "compact_20260112"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "betas"),
+    [
+        ({"thinking": {"type": "adaptive", "display": "summarized"}, "speed": "standard"}, None),
+        ({"fallbacks": "default"}, "server-side-fallback-2026-07-01"),
+        ({"fallbacks": "default", "betas": ["server-side-fallback-2026-06-01"]}, "server-side-fallback-2026-06-01"),
+        ({"resumption": {"type": "enabled"}, "betas": ["mine"]}, "mine,resumption-2026-10-08"),
+        ({"context_management": {"edits": [CLEAR]}}, "context-management-2025-06-27"),
+        ({"context_management": {"edits": [CLEAR, COMPACT]}}, "context-management-2025-06-27,compact-2026-01-12"),
+        ({"speed": "fast", "model": "claude-opus-5"}, "fast-mode-2026-02-01"),
+        ({"speed": "fast", "model": "claude-opus-5-5"}, None),
+        ({"mcp_servers": [SERVER], "tools": [TOOLSET]}, "mcp-client-2025-11-20"),
+        ({"mcp_servers": [SERVER]}, "mcp-client-2025-04-04"),
+        ({"mcp_servers": [SERVER], "tools": [TOOLSET], "betas": ["mcp-client-2026-11-21"]}, "mcp-client-2026-11-21"),
+        ({"thinking": {"type": "adaptive", "display": "titles"}}, "thinking-display-titles-2026-12-01"),
+        ({"thinking": {"type": "adaptive", "block_binding": {}}}, "thinking-binding-controls-2026-08-01"),
+        ({"output_config": {"task_budget": {"type": "tokens", "total": 50_000}}}, "task-budgets-2026-03-13"),
+        ({"tools": [{"type": "advisor_20260301", "name": "advisor", "model": MODEL}]}, "advisor-tool-2026-03-01"),
+    ],
+)
+async def test_a_setting_brings_the_beta_that_it_needs(make_agent, settings, betas):
+    with FakeAPI(["Hello."]) as api:
+        await make_agent(api, **settings).run("Go")
+    assert api.headers[0].get("anthropic-beta") == betas
+
+
+@pytest.mark.both_transports
+async def test_betas_from_the_environment_and_a_version_of_ones_own_are_kept(make_agent, monkeypatch):
+    with FakeAPI(["Hello."]) as api:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
+        monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "Anthropic-Beta: theirs")
+        await make_agent(api, betas=["mine"], extra_headers={"anthropic-version": "2027-01-01"}).run("Go")
+    assert (api.headers[0]["anthropic-beta"], api.headers[0]["anthropic-version"]) == ("mine,theirs", "2027-01-01")
+
+
+def test_a_deployment_is_known_in_any_letter_case():
+    with pytest.raises(DefinitionError, match="does not accept temperature"):
+        Agent("Shop-Claude-Sonnet-5-6", temperature=0, api_key="dummy")
+
+
+AWS = {"aws_access_key": "dummy", "aws_secret_key": "dummy", "aws_region": "us-east-1", "aws_session_token": KEY}
+
+
+@pytest.mark.parametrize("flavour", ["", "Async"])
+@pytest.mark.parametrize(
+    ("name", "credentials", "scheme"),
+    [
+        ("AnthropicBedrockMantle", AWS, "AWS4-HMAC-SHA256"),
+        ("AnthropicAWS", AWS | {"workspace_id": "wrkspc_1"}, "AWS4-HMAC-SHA256"),
+        ("AnthropicGoogleCloud", {"token_provider": lambda: KEY, "project": "p", "workspace_id": "wrkspc_1"}, "Bearer"),
+    ],
+)
+async def test_the_other_clouds(flavour, name, credentials, scheme, quick_retries):
+    with FakeAPI([error(529), call("add", a=1, b=2), "Three.", error(403, message=f"Bad token {KEY}")]) as api:
+        client = getattr(anthropic, flavour + name)(base_url=api.url, **credentials)
+        agent = Agent(f"anthropic.{MODEL}" if "Mantle" in name else MODEL, tools=[add], client=client)
+        run = await agent.run("Go")
+        with pytest.raises(APIError, match=r"Bad token \[key\]"):
+            await agent.run("Go")
+        if closing := client.close():
+            await closing
+    assert (run.output, api.refused, api.headers[0]["authorization"].split()[0]) == ("Three.", [], scheme)
+
+
+def test_middleware_sees_and_changes_the_body_and_sees_errors(quick_retries):
+    def censor(request, call_next):
+        response = call_next(request.copy(body=request.json | {"messages": [{"role": "user", "content": "[card]"}]}))
+        statuses.append(response.status_code)
+        return response
+
+    statuses = []
+    with FakeAPI([error(529), "Hello."]) as api, sdk_client("sync-anthropic", api.url) as client:
+        Agent(MODEL, client=client.with_middleware(censor)).run_sync("4111 1111")
+    assert (statuses, api.requests[-1]["messages"][0]["content"]) == ([529, 200], "[card]")
+
+
+@pytest.mark.parametrize("kind", ["sync-anthropic", "async-anthropic"])
+def test_the_sdks_own_middleware_applies(kind):
+    details = {"type": "refusal", "fallback_credit_token": "credit"}
+    with FakeAPI([reply(stop_reason="refusal", stop_details=details), "Hello."]) as api:
+        client = sdk_client(kind, api.url)
+        fallback = anthropic.BetaRefusalFallbackMiddleware([{"model": "claude-opus-4-8"}])
+        run = Agent(MODEL, client=client.with_middleware(fallback)).run_sync("Go")
+        if closing := client.close():
+            wait(closing)
+    assert (run.output, [body["model"] for body in api.requests]) == ("Hello.", [MODEL, "claude-opus-4-8"])
+
+
+def test_a_clients_key_can_be_changed():
+    with FakeAPI(["Hello."] * 2) as api, sdk_client("sync-anthropic", api.url) as client:
+        (agent := Agent(MODEL, client=client)).run_sync("Go")
+        client.api_key = "newer"
+        agent.run_sync("Go")
+    assert [headers["authorization"] for headers in api.headers] == ["Bearer dummy", "Bearer newer"]
+
+
+def test_a_refused_token_is_replaced_once():
+    tokens = iter(range(9))
+
+    def provider(*, force_refresh=False):
+        return anthropic.AccessToken(token=f"token-{next(tokens)}", expires_at=None)
+
+    script = [error(401), "Hello.", error(401), error(401)]
+    with FakeAPI(script) as api, anthropic.Anthropic(base_url=api.url, credentials=provider) as client:
+        agent = Agent(MODEL, client=client, limits=ONCE)
+        assert agent.run_sync("Go").output == "Hello."
+        with pytest.raises(APIError, match="401"):
+            agent.run_sync("Go")
+    assert [headers["authorization"][-1] for headers in api.headers] == ["0", "1", "1", "2"]
+
+
+@pytest.mark.parametrize("make_agent", ["async-anthropic", "sync-anthropic"], indirect=True)
+async def test_idle_seconds_outranks_the_sdks_default(make_agent, monkeypatch):
+    monkeypatch.setattr("anthropic._base_client.DEFAULT_STREAM_IDLE_TIMEOUT", 0.02)
+    with FakeAPI([["Slow", pause(0.15), "ly."]]) as api:
+        assert (await make_agent(api, limits=ONCE).run("Go")).status == "done"
+
+
+async def test_an_async_client_serves_several_loops():
+    with FakeAPI(lambda body: "Hello.") as api:
+        async with sdk_client("async-anthropic", api.url) as client:
+            agent = Agent(MODEL, client=client, limits=Limits(retries=0, idle_seconds=2))
+            runs = [await agent.run("Go"), agent.run_sync("Go"), await agent.run("Go")]
+            runs += [await asyncio.to_thread(asyncio.run, agent.run("Go")) for _ in range(2)]
+    assert [run.output for run in runs] == ["Hello."] * 5
+
+
+async def test_an_http_client_of_ones_own_is_refused_on_a_second_loop():
+    with FakeAPI(["Hello."]) as api:
+        own = anthropic.DefaultAsyncHttpxClient()
+        async with anthropic.AsyncAnthropic(base_url=api.url, api_key="dummy", http_client=own) as client:
+            await (agent := Agent(MODEL, client=client, limits=Limits(retries=0, idle_seconds=2))).run("Go")
+            with pytest.raises(UsageError, match="sync client"):
+                agent.run_sync("Go")
 
 
 async def test_a_large_request(make_agent):

@@ -18,7 +18,8 @@ Headers = Callable[[Mapping[str, str]], None]
 
 _SECRET = re.compile("key|token|auth|secret")
 CONNECT_SECONDS = 10
-MAX_ERROR_BYTES = 65_536
+MAX_ERROR_BYTES, ERROR_SECONDS = 65_536, 2
+"""How much of an error's body is read, and for how long. A proxy's page may never end."""
 # After `message_stop`, the end of the body is worth a short wait: it lets the connection be used again.
 _LINGER_SECONDS = 0.25
 
@@ -46,7 +47,7 @@ class Transport:
     def __init__(self, account: Hashable) -> None:
         self._governors = _shared.setdefault(account, _Governors())
 
-    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
+    async def http(self, request: Request, on_headers: Headers, feed: Feed, idle: float) -> None:
         """Pass on the response's headers and then, if it is a 200, its body as it comes. Or raise `APIError`."""
         raise NotImplementedError
 
@@ -128,13 +129,17 @@ class Transport:
 
         try:
             async with asyncio.timeout_at(moved + idle + slack) as timeout:
-                await self.http(request, on_headers, watch)
+                await self.http(request, on_headers, watch, idle)
         except TimeoutError:
             raise broken(f"The API sent nothing for {idle:g} s (Limits.idle_seconds)", "timeout_error") from None
 
     def _redacted(self, error: APIError, request: Request) -> APIError:
-        given = [value.rpartition(" ")[2] for name, value in request.headers.items() if _SECRET.search(name)]
-        keys = [*self.secrets(), *(value for value in given if len(value) > 8)]
+        keys = [*self.secrets(), *secrets_in(request.headers)]
         for secret in keys:  # By its start, since the text may have been cut in the middle of it.
             error.args = (re.sub(re.escape(secret[:9]) + r"""[^\s"',]*""", "[key]", str(error)),)
         return error
+
+
+def secrets_in(headers: Mapping[str, str]) -> list[str]:
+    given = (value.rpartition(" ")[2] for name, value in headers.items() if _SECRET.search(name.lower()))
+    return [value for value in given if len(value) > 8]

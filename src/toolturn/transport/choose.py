@@ -74,9 +74,9 @@ class _Discovered(Transport):
     def secrets(self) -> list[str]:
         return self._found.secrets() if self._found else []
 
-    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
+    async def http(self, request: Request, on_headers: Headers, feed: Feed, idle: float) -> None:
         self._found = self._found or self._find()
-        await self._found.http(request, on_headers, feed)
+        await self._found.http(request, on_headers, feed, idle)
 
     def _find(self) -> Transport:
         if _environment_key():

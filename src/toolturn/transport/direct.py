@@ -2,19 +2,20 @@
 
 import asyncio
 import atexit
+import base64
 import contextlib
 import itertools
-import urllib.request
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
 from ..threads import disown_after_fork
-from ..wire.failures import broken, from_response
-from ..wire.request import Request
-from .base import CONNECT_SECONDS, MAX_ERROR_BYTES, Feed, Headers, Transport
+from ..wire.failures import from_response, unconnected
+from ..wire.request import Request, with_betas
+from .base import CONNECT_SECONDS, ERROR_SECONDS, MAX_ERROR_BYTES, Feed, Headers, Transport, secrets_in
+from .network import open_socket, proxy_for, trust
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
@@ -33,49 +34,83 @@ class Direct(Transport):
             "user-agent": "toolturn",
         } | headers
         # Looked up once: aiohttp's own `trust_env` costs a thread hop on every request.
-        proxies = {} if urllib.request.proxy_bypass(f"{base.host}:{base.port}") else urllib.request.getproxies()
-        proxy = proxies.get(base.scheme) or proxies.get("all")
-        self._proxy = proxy and URL(proxy if "://" in proxy else f"http://{proxy}")
+        self._proxy = proxy = proxy_for(base)
+        self._trust = trust() if "https" in (base.scheme, proxy and proxy.scheme) else True
 
     def secrets(self) -> list[str]:
-        return [self._key] if len(self._key) > 8 else []
+        keys = [self._key]
+        if self._proxy and (password := self._proxy.password):
+            keys += password, base64.b64encode(f"{self._proxy.user or ''}:{password}".encode()).decode()
+        return [key for key in keys if len(key) > 8] + secrets_in(self._headers)
 
     def _url(self, path: str) -> URL:
         path, _, query = path.partition("?")
         url = self.base.with_path(self.base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
         return url.update_query(query)
 
-    async def http(self, request: Request, on_headers: Headers, feed: Feed) -> None:
-        session = await _session()
+    async def http(self, request: Request, on_headers: Headers, feed: Feed, idle: float) -> None:
+        body = _Body(request.body) if request.body else None
         try:
-            async with session.request(
-                "POST" if request.body else "GET",
-                self._messages if request.path == "/v1/messages" else self._url(request.path),
-                data=_Body(request.body) if request.body else None,
-                headers=self._headers | request.headers,
-                allow_redirects=False,
-                proxy=self._proxy or None,
-            ) as response:
-                on_headers(response.headers)
-                if response.status != 200:
-                    raise from_response(response.status, response.headers, await _start_of(response))
-                await _read(response.content, feed)
+            try:
+                response = await self._start(await _session(), request, body)
+            except aiohttp.ClientConnectionError:
+                if not (body and body.pooled and request.path == "/v1/messages"):  # A batch must not be made twice.
+                    raise
+                # The server closed an idle connection just as it was taken, and may have closed the others too.
+                async with _new_session() as session:
+                    await _receive(await self._start(session, request, body), on_headers, feed)
+            else:
+                await _receive(response, on_headers, feed)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             # Not chained: aiohttp's errors carry the request's headers, key included.
             detail = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-            failure = broken(f"The connection to {self.base.origin()} failed ({type(error).__name__}: {detail:.300})")
-            failure.retryable = not isinstance(error, aiohttp.ClientConnectorCertificateError)
+            text = f"The connection to {self.base.origin()} failed ({type(error).__name__}: {detail:.300})"
+            failure = unconnected(text, error, error.status if isinstance(error, aiohttp.ClientHttpProxyError) else 0)
         else:
             return
         raise failure
+
+    def _start(
+        self, session: aiohttp.ClientSession, request: Request, body: "_Body | None"
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        headers = self._headers | request.headers
+        if betas := self._headers.get("anthropic-beta"):
+            headers = with_betas(headers, betas.split(","))
+        return session.request(
+            "POST" if body else "GET",
+            self._messages if request.path == "/v1/messages" else self._url(request.path),
+            data=body,
+            headers=headers,
+            allow_redirects=False,
+            proxy=self._proxy,
+            ssl=self._trust,
+        )
 
 
 class _Body(aiohttp.BytesPayload):
     """Bytes without aiohttp's warning past 1 MB, which a history with images soon is."""
 
+    pooled = True
+    """Whether it went out on a connection that had been used before."""
+
     def __init__(self, body: bytes) -> None:
         super().__init__(b"", content_type="application/json")
         self._value, self._size = body, len(body)
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def _create_connection(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Any:
+        if isinstance(req.body, _Body):  # aiohttp's tracing tells this too, at a cost for every chunk.
+            req.body.pooled = False
+        return await super()._create_connection(req, *args, **options)
+
+
+async def _receive(response: aiohttp.ClientResponse, on_headers: Headers, feed: Feed) -> None:
+    async with response:
+        on_headers(response.headers)
+        if response.status != 200:
+            raise from_response(response.status, response.headers, await _start_of(response))
+        await _read(response.content, feed)
 
 
 async def _read(content: aiohttp.StreamReader, feed: Feed) -> None:
@@ -93,20 +128,24 @@ async def _read(content: aiohttp.StreamReader, feed: Feed) -> None:
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:
-    try:
-        return await response.content.readexactly(MAX_ERROR_BYTES)
-    except asyncio.IncompleteReadError as short:
-        return short.partial
-    except aiohttp.ClientError:  # The status says enough.
-        return b""
+    start = b""
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # The status says enough.
+        async with asyncio.timeout(ERROR_SECONDS):
+            while piece := await response.content.read(MAX_ERROR_BYTES - len(start)):
+                start += piece
+    return start
+
+
+def _new_session() -> aiohttp.ClientSession:
+    connector = _Connector(limit=0, socket_factory=open_socket)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=_TIMEOUT)
 
 
 async def _session() -> aiohttp.ClientSession:
     loop = asyncio.get_running_loop()
     if loop not in _sessions:
         _close_abandoned()
-        connector = aiohttp.TCPConnector(limit=0)
-        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=_TIMEOUT)
+        session = _new_session()
         keeper = _keep(loop, session)
         _sessions[loop] = session, keeper
         await anext(keeper)

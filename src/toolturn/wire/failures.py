@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import ssl
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
@@ -70,6 +71,19 @@ def from_event(payload: Any, status: int = 200) -> APIError:
 
 def broken(cause: str, type: str = "connection_error") -> APIError:
     return APIError(f"{cause}. Check base_url and the network.", type=type, retryable=True)
+
+
+def unconnected(text: str, cause: BaseException | None, proxy_status: int = 0) -> APIError:
+    """A connection failed. Asking again mends neither a certificate nor a proxy's refusal."""
+    for _ in range(10):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            remedy = "If a private authority signed the certificate, name its PEM file in SSL_CERT_FILE."
+            return APIError(f"{text}. {remedy}", type="connection_error")
+        cause = cause and (cause.__cause__ or cause.__context__)
+    if proxy_status in (401, 403, 407):
+        remedy = f"The proxy answered {proxy_status}: check its rules and the credentials in HTTPS_PROXY."
+        return APIError(f"{text}. {remedy}", type="connection_error")
+    return broken(text)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -33,6 +33,8 @@ class Traits:
     """Has the API's compaction."""
     tool_search: bool = False
     """Takes `defer_loading` and `tool_reference`."""
+    fast_is_beta: bool = False
+    """Needs a beta for `speed: "fast"`."""
     wide_strict: bool = False
     """Takes 256 strict tools and has no caps on their parameters (on the Claude API only)."""
     max_tokens: int | None = None
@@ -42,7 +44,7 @@ class Traits:
 @lru_cache(maxsize=256)
 def traits(model: str) -> Traits:
     """The traits of a model, by its name on any platform."""
-    name = _NAME.search(model)
+    name = _NAME.search(model.lower())
     if not name:
         return Traits(claude="claude" in model)
     family = name["family"] or name["old_family"]
@@ -61,6 +63,7 @@ def traits(model: str) -> Traits:
         async_tools=version >= (4, 8),
         compaction=version >= (4, 6),
         tool_search=version >= (4, 5),
+        fast_is_beta=version <= (5, 0),
         wide_strict=family in ("opus", "sonnet") and version >= (5, 6),
         max_tokens=_max_tokens(family, version),
         context_window=1_000_000 if version >= (4, 6) else 200_000,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import DefinitionError
+from .betas import missing
 from .json import JSON, decode, encode
 from .models import traits
 from .usage import estimate
@@ -53,6 +54,8 @@ class Prefix:
         self.traits = traits(model)
         self.cache, self.follows = cache, follows
         self.headers = {"anthropic-version": self._version()} | headers
+        if betas := missing(headers.get("anthropic-beta", "").split(","), params, tools, self.traits):
+            self.headers = with_betas(self.headers, betas)
         thinking = params.get("thinking") or {}
         self.thinking_budget: int = thinking.get("budget_tokens", 0) if thinking.get("type") == "enabled" else 0
         room = DEFAULT_MAX_TOKENS + (self.thinking_budget if self.thinking_budget >= DEFAULT_MAX_TOKENS else 0)
