@@ -397,6 +397,20 @@ async def test_an_http_client_of_ones_own_is_refused_on_a_second_loop():
                 agent.run_sync("Go")
 
 
+async def test_cut_text_that_cannot_be_resumed_is_kept(make_agent):
+    details = {"resumption": {"type": "unavailable"}}
+    events = [
+        {"type": "message_start", "message": {}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "It is"}},
+        {"type": "content_block_stop", "index": 0, "incomplete": True},
+        {"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_details": details}},
+        {"type": "message_stop"},
+    ]
+    with FakeAPI([raw(f"data: {json.dumps(event)}\n\n" for event in events)]) as api:
+        run = await make_agent(api, resumption={"type": "enabled"}).run("Go")
+    assert (run.reason, run.messages[-1]["content"]) == ("max_tokens", [{"type": "text", "text": "It is"}])
+
+
 async def test_a_large_request(make_agent):
     with FakeAPI(["Read."]) as api:
         await make_agent(api).run(prompt := "é" * 2_000_000)

@@ -178,8 +178,10 @@ class Reply:
         check_whole(self.message)
         for index in list(self._open):
             self._close_block(index)
+        token = ((self.message.get("stop_details") or {}).get("resumption") or {}).get("token")
         for index in self._incomplete:
-            self.content[index] = {"type": "text", "text": ""}  # Never echoed; the indexes stay as they are.
+            if token or self.content[index]["type"] != "text":  # With no token, no later reply repeats the text.
+                self.content[index] = {"type": "text", "text": ""}  # Never echoed; the indexes stay as they are.
         self.whole = True
 
     def _whole_message(self, event: JSON) -> None:
