@@ -279,11 +279,12 @@ async def test_five_searches_load_a_tenth_of_500_real_tools(corpus, make_agent):
     tools = random.Random(0).sample(real(each for each in corpus("tools") if each["kind"] == "mcp"), 500)
     queries = ["create a pull request", "read a file", "search the web", "run a SQL query", "take a screenshot"]
     with FakeAPI([*(call("search_tools", query=query) for query in queries), "Done."]) as api:
-        await make_agent(api, tools=tools).run("Go")
+        run = await make_agent(api, tools=tools).run("Go")
     found = [block["tool_name"] for turn in range(1, 6) for block in result(api, turn)]
     sizes = {each["name"]: len(json.dumps(each)) for each in api.requests[-1]["tools"]}
     loaded = [each["name"] for each in api.requests[-1]["tools"] if not each.get("defer_loading")]
     assert len(found) == 25
+    assert run.usage.total_tokens > sum(sizes[name] for name in found) / 5  # What is found is billed.
     assert sum(sizes[name] for name in loaded + found) * 10 <= len(json.dumps([tool.definition for tool in tools]))
 
 

@@ -1,5 +1,6 @@
 """Token counts, at four bytes a token, and the prompt cache. The same requests always get the same counts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..wire.json import JSON, encode
@@ -10,12 +11,14 @@ _IMAGE_TOKENS = 1_600  # An image is billed by its area, which the API caps, and
 _LOOKBACK = 20
 
 
-def tokens(block: JSON) -> int:
+def tokens(block: JSON, deferred: Mapping[str, JSON] | None = None) -> int:
     match block.get("type"):
+        case "tool_reference" if deferred and block.get("tool_name") in deferred:  # The model reads the definition.
+            return tokens(deferred[block["tool_name"]])
         case "image":
             return _IMAGE_TOKENS
         case "tool_result":
-            return 10 + sum(map(tokens, blocks(block.get("content"))))
+            return 10 + sum(tokens(part, deferred) for part in blocks(block.get("content")))
         case "text" | "thinking" as kind:
             return len(encode(block.get(kind))) // 4 + 1
     return len(encode(block)) // 4 + 1
@@ -39,12 +42,15 @@ def positions(body: JSON) -> list[Position]:
     # A change of these loses the cached messages, but not the tools and the system prompt.
     settings = encode([body.get("tool_choice") or {"type": "auto"}, body.get("thinking"), body.get("output_config")])
     found = [Position(hash(body["model"]), 0, 0, None)]
+    deferred = {tool.get("name"): tool for tool in body.get("tools") or () if tool.get("defer_loading")}
     previous = None
     for role, block in row:
         last, seen, kind = found[-1], bare(block), block.get("type")
         key = hash((last.key, role, role and settings, encode(seen)))
         in_run = kind == previous and kind in ("tool_use", "tool_result")
-        found.append(Position(key, last.tokens + tokens(seen), last.steps + (not in_run), block.get("cache_control")))
+        found.append(
+            Position(key, last.tokens + tokens(seen, deferred), last.steps + (not in_run), block.get("cache_control"))
+        )
         previous = kind
     found[-1].marker = found[-1].marker or body.get("cache_control")
     return found
