@@ -97,6 +97,14 @@ async def test_large_prompts_after_small_ones_are_not_underrated(make_agent):
     assert len(api.refused) <= 1
 
 
+async def test_a_first_burst_that_was_overrated_does_not_stall_the_next_request(make_agent):
+    with WithHeaders(done, {"input-tokens-limit": "6000", "input-tokens-remaining": "290"}) as api:
+        agent = make_agent(api, cache=False)
+        await crowd(agent, 16, "four" * 500)
+        async with asyncio.timeout(20):  # By its own count, the governor is a minute short.
+            await crowd(agent, 1)
+
+
 async def test_cache_reads_are_not_paced(make_agent):
     with FakeAPI(done, rate_limits={"input_tokens": 10_000, "seconds": 3600}) as api:
         async with asyncio.timeout(30):

@@ -62,10 +62,11 @@ class _Bucket:
     level: float
     at: float
     told: float = 0
-    """What the server last said remains, less what was sent since."""
+    """What the server last said remains, less what was sent since, plus what has flowed back."""
 
     def fill(self, now: float) -> float:
-        self.level, self.at = min(self.limit, self.level + (now - self.at) * self.rate), now
+        refill, self.at = (now - self.at) * self.rate, now
+        self.level, self.told = min(self.limit, self.level + refill), min(self.limit, self.told + refill)
         return self.level
 
     def wait(self, cost: float, now: float, idle: bool) -> float:
