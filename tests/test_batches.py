@@ -334,6 +334,78 @@ async def test_after_a_restart_the_cap_pays_first_for_what_was_ordered(make_agen
     assert sum(body["max_tokens"] for body in api.requests) < 5020
 
 
+async def order(agent, api, **job):
+    """Leave five prompts in a batch."""
+    await leave_when(lambda: "poll" in api.seen, agent.map(prompts(5), batch=True, job="night", **job))
+
+
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize("change", [{}, {"cache": False}], ids=str)
+async def test_any_later_go_collects_the_batch(make_agent, where, batch, change):
+    gate, params = threading.Event(), {"stop_sequences": ["x"], "metadata": {"user_id": "u"}}
+    with Meddled(lambda body: held(echo, gate)(body) if prompt_of(body) < "p5" else echo(body)) as api:
+        await order(make_agent(api, journal=where, system="Shout.", **params), api)
+        agent = make_agent(api, journal=where, system="Shout.", **dict(reversed(params.items())), **change)
+        runs = agent.map(prompts(6), job="night", batch=batch)
+        assert (await anext(runs)).output == "P5"  # What is new does not wait for it.
+        gate.set()
+        assert outputs(await collect(runs)) == prompts(5)
+    assert (len(api.requests), sizes(api)) == (6, [5, 1] if batch else [5])
+
+
+async def test_without_batch_only_what_the_batch_did_not_answer_is_sent(make_agent, path):
+    gate, steps = threading.Event(), {"p1": EXPIRED, "p2": error(409, type="canceled"), "p3": call("look")}
+
+    def look() -> None:
+        """Look."""
+
+    with Meddled(held(lambda body: steps.pop(prompt_of(body), echo(body)), gate)) as api:
+        await order(agent := make_agent(api, journal=path, tools=[look], limits=Limits(retries=0)), api)
+        gate.set()
+        assert outputs(await collect(agent.map(prompts(5), job="night"))) == prompts(5)
+    assert (sorted(map(prompt_of, api.requests[5:])), sizes(api)) == (["p1", "p2", "p3"], [5])
+
+
+@pytest.mark.parametrize("batch", [False, True])
+async def test_ordered_replies_count_once_and_need_no_more_money(make_agent, path, batch):
+    each, gate = await price(make_agent) / 2, threading.Event()
+    with Meddled(held(dear, gate)) as api:
+        await order(agent := make_agent(api, journal=path, max_tokens=1000), api)
+        gate.set()
+        [run] = await collect(agent.map(["other"], job="night", batch=batch, max_cost=each * 5))
+        assert (run.reason, len(api.requests)) == ("max_cost", 5)
+        assert outputs(await collect(agent.map(prompts(3), job="night", batch=batch, max_cost=0))) == prompts(3)
+        runs = await collect(agent.map(prompts(6), job="night", batch=batch, max_cost=each * Decimal("7.1")))
+    assert (outputs(runs), len(api.requests)) == (prompts(6), 6)
+
+
+async def test_a_batch_that_cannot_be_read_is_kept_for_the_next_go(make_agent, path):
+    async def refuse(what, serve):
+        return responses.of_error(error(401), "req")
+
+    gate = threading.Event()
+    with Meddled(held(echo, gate)) as api:
+        await order(agent := make_agent(api, journal=path), api)
+        gate.set()
+        api.meddle, seen = refuse, len(api.seen)
+        assert [run.reason for run in await collect(agent.map(prompts(5), job="night"))] == ["authentication_error"] * 5
+        assert api.seen[seen:] == ["poll"]
+        api.meddle = None
+        assert outputs(await collect(agent.map(prompts(5), job="night"))) == prompts(5)
+    assert len(api.requests) == 5
+
+
+async def test_a_lost_batch_is_not_mistaken_for_the_one_that_failed_before_it(make_agent):
+    async def meddle(what, serve):
+        response = await serve()
+        return Response(200, {}, [b"{", None]) if what == "create" and len(api.batches) == 2 else response
+
+    await asyncio.sleep(1.02 - time.time() % 1)  # The ledger's time is then before both, and nearer to the first.
+    with Meddled([EXPIRED, "Done."], meddle) as api:
+        [run] = await collect(make_agent(api).map(["a"], batch=True))
+    assert (run.output, sizes(api)) == ("Done.", [1, 1])
+
+
 JOB = """
 import sys, toolturn
 agent = toolturn.Agent("claude-sonnet-5-6", base_url=sys.argv[1], journal=sys.argv[2])

@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 from toolturn import Agent, Approve, Journal, Limits, ToolturnError, tool
-from toolturn.testing import FakeAPI, call, error, pause, reply
+from toolturn.testing import FakeAPI, call, error, pause, reply, responses
 
 LONG = "You sort support tickets. " * 200
 USAGE = {"input_tokens": 10, "output_tokens": 1000}
@@ -204,6 +204,19 @@ async def test_the_first_reply_warms_the_cache_before_the_rest_are_sent(
     assert all(run.usage.cache_read_input_tokens > 1000 > run.usage.cache_creation_input_tokens for run in rest)
 
 
+async def test_an_approver_that_is_cancelled_ends_only_its_run(make_agent):
+    @tool(approval=True)
+    def pay() -> None:
+        """Pay."""
+
+    async def approver(call):
+        raise asyncio.CancelledError
+
+    with FakeAPI(lambda body: call("pay") if prompt_of(body) == "p1" else "Done.") as api:
+        runs = await collect(make_agent(api, tools=[pay], approver=approver).map(prompts(3), concurrency=1))
+    assert [run.status for run in runs] == ["done", "cancelled", "done"]
+
+
 async def test_finished_runs_are_not_kept(make_agent):
     def live():
         gc.collect()
@@ -334,6 +347,59 @@ async def test_the_cap_counts_cache_writes_and_agents_used_as_tools(make_agent):
             agent = make_agent(api, tools=[inner], max_tokens=4000)
             runs = await collect(agent.map(prompts(30), max_cost=0.4, concurrency=2, batch=batch))
         assert Decimal("0.3") < sum(run.cost for run in runs) <= Decimal("0.4")
+
+
+@pytest.mark.parametrize(
+    "dearer",
+    [{"inference_geo": "us"}, {"speed": "fast"}, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}],
+    ids=str,
+)
+async def test_the_cap_allows_for_settings_that_raise_the_price(make_agent, dearer):
+    def model(body):
+        if "cache_control" in dearer:
+            return "Ok"
+        return reply("Ok", usage={"input_tokens": 1, "output_tokens": body["max_tokens"]} | dearer)
+
+    with FakeAPI(model) as api:
+        agent = make_agent(api, "claude-opus-5-6", max_tokens=1 if "cache_control" in dearer else 1000, **dearer)
+        texts = [prompt + (LONG if "cache_control" in dearer else "") for prompt in prompts(60)]
+        runs = await collect(agent.map(texts, max_cost=0.3, concurrency=60))
+    assert Decimal("0.25") < sum(run.cost for run in runs) <= Decimal("0.3")
+
+
+async def test_a_server_that_reports_no_usage_cannot_outrun_the_cap(make_agent):
+    class Silent(FakeAPI):
+        async def _respond(self, http):
+            message = {"role": "assistant", "content": [{"type": "text", "text": "Ok"}], "stop_reason": "end_turn"}
+            served.append(await http.read())
+            return responses.of_json({"type": "message", **message})
+
+    served = []
+    with Silent([]) as api, pytest.raises(ToolturnError, match="reports no usage"):
+        await collect(make_agent(api).map(prompts(50), max_cost=1, concurrency=1))
+    assert len(served) == 1
+
+
+async def test_two_goes_at_once_do_not_each_spend_the_cap(make_agent, where, monkeypatch):
+    cap = await price(make_agent) * 3
+    with FakeAPI(dear) as api:
+        agent, job = make_agent(api, journal=where, max_tokens=1000), {"job": "night", "max_cost": cap}
+        goes = await asyncio.gather(*(collect(agent.map([text] * 5, **job)) for text in "ab"))
+        assert sum(run.cost for runs in goes for run in runs) <= cap
+        monkeypatch.setattr("toolturn.fleet.job.HANDOVER_SECONDS", 0)
+        async with aclosing(agent.map(["a"], **job)) as first:
+            await anext(first)
+            with pytest.raises(ToolturnError, match="'night' is being run already"):
+                await collect(agent.map(["b"], **job))
+    assert len(Journal(where).list()) == 10
+
+
+async def test_a_job_can_be_run_again_straight_after_a_break(make_agent, path):
+    with FakeAPI(echo) as api:
+        agent = make_agent(api, journal=path)
+        async for _ in agent.map(prompts(40), job="night", max_cost=9):
+            break
+        assert {run.status for run in await collect(agent.map(prompts(40), job="night", max_cost=9))} == {"done"}
 
 
 async def test_a_cap_of_nothing_sends_nothing_and_waits_for_no_input(make_agent):

@@ -23,11 +23,14 @@ from ..loop.opening import begin
 from ..loop.past import content_of
 from ..loop.plan import Plan
 from ..loop.run import Run
-from ..transport.base import Transport
+from ..transport.base import Sender, Transport
+from ..wire.request import Request
 from .job import Job, Placed
 from .warming import SHORTEST_PREFIX, Warming
 
 if TYPE_CHECKING:
+    from ..transport.batches import Batches
+    from .backlog import Backlog
     from .rounds import Rounds
 
 BATCH_RUNS = 10_000
@@ -53,6 +56,9 @@ class Fleet:
         self._reader: asyncio.Task[None] | None = None
         self._round: asyncio.Task[None] | None = None
         self._rounds: Rounds | None = None
+        self._batches: Batches | None = None
+        self._backlog: Backlog | None = None
+        self._collecting: asyncio.Task[None] | None = None
         self._ended: list[Run[Any]] = []
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
@@ -82,22 +88,26 @@ class Fleet:
     async def _open(self) -> None:
         plan, job, prefix = self._plan, self._job, self._plan.prefix
         assert isinstance(plan.transport, Transport)
-        changes: dict[str, Any] = {"purse": self._purse}
+        sender: Sender = plan.transport
         if job:
-            await job.open(self._purse)
-        if self._batch:
+            await job.open(self._purse, self._batch)
+        if not self._batch and (prefix.cache or prefix.markers) and prefix.tokens >= SHORTEST_PREFIX:
+            sender = Warming(plan.transport)
+        if self._batch or (job and job.ledger):
             from ..transport.batches import Batches
+            from .backlog import Backlog
             from .rounds import Rounds
 
-            batches = Batches(plan.transport, await job.ledger() if job else {}, job.save_ledger if job else None)
-            changes["transport"] = self._rounds = Rounds(batches, self._concurrency, self._changed.set)
-            # A batch takes no background calls, so such tools are called like any other.
-            changes["prefix"] = prefix.replace(tools=[tool for tool in prefix.tools if tool.get("type") != WAIT_TYPE])
-            if self._purse:
-                self._purse.waiting = self._rounds.parked
-        elif (prefix.cache or prefix.markers) and prefix.tokens >= SHORTEST_PREFIX:
-            changes["transport"] = Warming(plan.transport)
-        self._plan = dataclasses.replace(plan, **changes)
+            self._batches = Batches(plan.transport, job.ledger if job else {}, job.save_ledger if job else None)
+            if self._batch:
+                sender = self._rounds = Rounds(self._batches, self._concurrency, self._changed.set)
+                # A batch takes no background calls, so such tools are called like any other.
+                prefix = prefix.replace(tools=[tool for tool in prefix.tools if tool.get("type") != WAIT_TYPE])
+                if self._purse:
+                    self._purse.waiting = self._rounds.parked
+            if self._batches.ledger:
+                sender = self._backlog = Backlog(self._batches, sender, self._purse)
+        self._plan = dataclasses.replace(plan, prefix=prefix, transport=sender, purse=self._purse)
 
     def _wanted(self) -> int:
         return 0 if self._failure else max(0, min(self._room, self._last - self._started))
@@ -146,7 +156,7 @@ class Fleet:
                 await self._changed.wait()
         except TimeoutError:
             if rounds and not self._changed.is_set():
-                self._round = self._spawn(rounds.go())
+                self._round = self._spawn(rounds.batches.round())
 
     def _start(self, prompt: Any) -> None:
         self._spawn(self._serve(self._started, prompt))
@@ -173,12 +183,15 @@ class Fleet:
         self._ended.append(run)
 
     async def _run(self, index: int, prompt: Any) -> Run[Any]:
-        job, rounds = self._job, self._rounds
+        job = self._job
         place, prompt = prompt if isinstance(prompt, Placed) else (index, prompt)
         try:
             run_id = job.run_id(place, content_of(prompt)) if job else None
-            if job and run_id and (stored := await job.settled(run_id)):
+            stored = await job.stored(run_id) if job and run_id else None
+            if job and stored and job.settled(stored):
                 return stored
+            if self._backlog and (stored or self._purse):
+                await self._collected(self._backlog)
             driver = await begin(self._plan, prompt, None, self._deps, run_id, None)
         except UsageError as error:
             facts: list[Fact] = [
@@ -186,29 +199,37 @@ class Fleet:
                 Stopped("failed", str(error)),
             ]
             return Run(Log(f"prompt_{index}", None, facts))
-        if self._purse and rounds:
-            try:
-                await rounds.after_ordered(f"{driver.state.start.key}-{len(driver.state.bills)}")
-            except asyncio.CancelledError:
-                await driver.log.release()
-                raise
         try:
             return await driver.run()
-        except APIError as error:
-            return error.run  # type: ignore[no-any-return]
+        except (APIError, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # Otherwise an approver raised it.
+                raise
+            return error.run  # type: ignore[no-any-return, union-attr]
+
+    async def _collected(self, backlog: "Backlog") -> None:
+        if not self._collecting:
+            prefix = self._plan.prefix
+            self._collecting = self._spawn(backlog.collect(Request(b"", prefix.headers, prefix.model)))
+        if _live(self._collecting):
+            async with self._rounds.parked() if self._rounds else contextlib.nullcontext():
+                await asyncio.wait([self._collecting])
+        self._collecting.result()
 
     async def _close(self) -> None:
         for task in self._tasks - {self._round}:
             task.cancel()
-        try:
-            if self._rounds:
-                await self._rounds.batches.settle()
-        finally:
-            if self._round:
-                self._round.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._rounds:
-            await self._rounds.batches.close()
+        async with contextlib.AsyncExitStack() as afterwards:
+            if self._job:
+                afterwards.push_async_callback(self._job.close)
+            try:
+                if self._batches:
+                    await self._batches.settle()
+            finally:
+                if self._round:
+                    self._round.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._batches:
+                await self._batches.close()
 
 
 def _live(task: asyncio.Task[None] | None) -> bool:

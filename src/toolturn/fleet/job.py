@@ -1,17 +1,25 @@
 """A job's progress is its runs in the journal: each one's id is made of the job's name, an index and the prompt."""
 
+import asyncio
 import hashlib
-from typing import Any, NamedTuple
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from ..errors import UsageError
-from ..loop.budget import Purse
+from ..errors import RunBusy, UsageError
+from ..loop.budget import Purse, next_tag
 from ..loop.log import Log, decode_facts, replayed
 from ..loop.plan import Plan
 from ..loop.run import Run
 from ..threads import in_thread
 from ..wire.json import decode, plain
+
+if TYPE_CHECKING:
+    from ..journal.claim import Claim
+
+HANDOVER_SECONDS = 2
+"""How long to wait for another go. One that was left with `break` closes in the background."""
 
 
 class Placed(NamedTuple):
@@ -29,10 +37,12 @@ class Job:
             raise UsageError("A job keeps its progress in the journal. Pass journal= to Agent, or leave out job.")
         self._plan, self._store, self._name, self._key = plan, plan.store, name, _digest(name)
         self._again = False
+        self._claim: Claim | None = None
+        self.ledger: dict[str, str] = {}
         self.reached = 0
         """With a cost cap, how many prompts earlier goes got to."""
 
-    async def open(self, purse: Purse | None) -> None:
+    async def open(self, purse: Purse | None, batch: bool) -> None:
         plan, prefix, key = self._plan, self._plan.prefix, f"job/{self._key}"
         output = plan.output and plan.output.instruction
         agent = _digest([prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]).encode()
@@ -43,25 +53,49 @@ class Job:
                 f"Job {self._name!r} was begun with another model, system prompt, tools or parameters, so its answers "
                 "would be mixed. Give the job a new name, or restore the agent."
             )
-        if purse and self._again:
+        if purse or batch or await self._ledger():
+            await self._hold()
+            self.ledger = await self._ledger()
+        if purse:
             await in_thread(self._charge, purse)
+
+    async def _hold(self) -> None:
+        """Two goes at once would each spend the whole cap, and overwrite each other's ledger."""
+        deadline = time.monotonic() + HANDOVER_SECONDS
+        while not self._claim:
+            try:
+                self._claim = await self._store.claim(f"job_{self._key}", create=True)
+            except RunBusy:
+                if time.monotonic() > deadline:
+                    text = f"Job {self._name!r} is being run already. Wait for that to end, or close its iterator."
+                    raise RunBusy(text) from None
+                self._again = True
+                await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        if self._claim:
+            await self._claim.release()
 
     def _charge(self, purse: Purse) -> None:
         """All of it first: an early prompt must not spend what later ones already have."""
         for entry in self._store.list(prefix=f"job_{self._key}_"):
             if run := self._load(entry.id):
                 purse.charge(run._state.bills)
+                purse.unanswered.add(next_tag(run._state))
                 self.reached = max(self.reached, int(entry.id.split("_")[2]) + 1)
 
     def run_id(self, index: int, prompt: Any) -> str:
         return f"job_{self._key}_{index}_{_digest(prompt)}"
 
-    async def settled(self, run_id: str) -> Run[Any] | None:
-        """The stored run, if this go has nothing to add. It is only read, so leaving early cannot cancel its wait."""
-        run = await in_thread(self._load, run_id) if self._again else None
-        if run and run.status == "waiting":
-            return None if self._plan.hooks.approver and any(c.reason == "approval" for c in run.pending) else run
-        return run if run and run.status in ("done", "refused") else None
+    async def stored(self, run_id: str) -> Run[Any] | None:
+        """It is only read, so leaving early cannot cancel its wait."""
+        return await in_thread(self._load, run_id) if self._again else None
+
+    def settled(self, run: Run[Any]) -> bool:
+        """Whether this go has nothing to add to it."""
+        if run.status == "waiting":
+            return not (self._plan.hooks.approver and any(call.reason == "approval" for call in run.pending))
+        return run.status in ("done", "refused")
 
     def _load(self, run_id: str) -> Run[Any] | None:
         try:
@@ -70,7 +104,7 @@ class Job:
             return None
         return Run(Log(run_id, self._store, facts), self._plan.output, replayed(run_id, facts))
 
-    async def ledger(self) -> dict[str, str]:
+    async def _ledger(self) -> dict[str, str]:
         ledger: dict[str, str] = decode(await self._store.get(f"job/{self._key}/batches") or b"{}")
         return ledger
 

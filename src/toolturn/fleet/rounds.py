@@ -30,25 +30,10 @@ class Rounds:
         self._seats = asyncio.Semaphore(concurrency)
         self._working: set[_Seat] = set()
         """The runs that have a seat or are in line for one."""
-        self._collecting = asyncio.Event()
-        """Set once every run that has a reply coming from before a restart has asked for it."""
-        if not batches.ledger:
-            self._collecting.set()
 
     @property
     def due(self) -> bool:
-        return not self._working and bool(self.batches.gathered or not self._collecting.is_set())
-
-    async def go(self) -> None:
-        if self._collecting.is_set():
-            await self.batches.round()
-        self._collecting.set()
-
-    async def after_ordered(self, tag: str) -> None:
-        """After a restart, a job's money must go first to the requests that are already in a batch."""
-        if not (self._collecting.is_set() or tag in self.batches.ledger):
-            async with self.parked():
-                await self._collecting.wait()
+        return not self._working and bool(self.batches.gathered)
 
     async def send(self, request: Request, reply: Reply, idle: float, patience: float = math.inf) -> None:
         async with self.parked():

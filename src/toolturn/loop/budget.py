@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from ..errors import UsageError
 from ..limits import Limits
 from ..wire.json import JSON
+from ..wire.request import Prefix
 from ..wire.usage import Bill, cost, total
 from .facts import Ending
 
 if TYPE_CHECKING:
     from .driver import Driver
+    from .state import State
 
 _PLENTY = Decimal(10**9)
 
@@ -54,12 +56,23 @@ class Purse:
         """Entered for as long as a request waits for money."""
         self._free, self._model, self._batch = dollars, model, batch
         self._reserved: dict[object, Decimal] = {}
+        self.unanswered: set[str] = set()
+        """The tags of the next requests of the job's stored runs. A reply to any other is among their bills."""
+        self._prepaid: dict[str, Decimal] = {}
+        self._blind = False
         self._freed, self._turn = asyncio.Event(), asyncio.Lock()
 
     async def reserve(self, owner: "Driver", model: str, input_tokens: int, max_tokens: int) -> int:
         """The output tokens that there is money for. Fewer than `max_tokens` only if no other request is out."""
         self.release(owner)
-        terms = {"service_tier": "batch"} if self._batch and not owner.parent else {}  # Only the run's own are batched.
+        if self._blind:
+            raise UsageError("The server reports no usage, so max_cost cannot be kept; leave it out.")
+        if (paid := self._prepaid.pop(next_tag(owner.state), None)) is not None:
+            self._reserved[owner] = paid
+            return max_tokens
+        terms = _terms(owner.plan.prefix, input_tokens)
+        if self._batch and not owner.parent:  # Only the run's own requests are batched.
+            terms["service_tier"] = "batch"
         reading, each = rates(model, input_tokens, time.time(), terms)
         most = reading + each * max_tokens
         if self._turn.locked() or (self._reserved and most > self._free):
@@ -78,12 +91,33 @@ class Purse:
         return tokens
 
     def charge(self, bills: list[Bill]) -> None:
-        for bill in bills:  # A gateway may answer under a name that has no price.
-            self._free -= cost([bill]) or cost([bill._replace(model=self._model)]) or 0
+        self._free -= sum(map(self._price, bills))
 
-    def release(self, owner: object) -> None:
+    def prepay(self, tag: str, bill: Bill) -> None:
+        """For a reply that waits in a batch. It is spent whether or not its run ever asks for it."""
+        if tag in self.unanswered:
+            self._prepaid[tag] = self._price(bill)
+            self._free -= self._prepaid[tag]
+
+    def release(self, owner: "Driver") -> None:
+        self._blind |= owner.state.turns > len(owner.state.bills)
         self._free += self._reserved.pop(owner, 0)
         self._freed.set()
+
+    def _price(self, bill: Bill) -> Decimal:
+        """A gateway may answer under a name that has no price."""
+        return cost([bill]) or cost([bill._replace(model=self._model)]) or Decimal(0)
+
+
+def next_tag(state: "State") -> str:
+    """Names a run's next request, in any process, until a reply to it is billed."""
+    return f"{state.start.key}-{len(state.bills)}"
+
+
+def _terms(prefix: Prefix, input_tokens: int) -> JSON:
+    """The settings that raise the price, as a reply's usage would state them."""
+    terms = {name: prefix.params[name] for name in ("speed", "inference_geo") if name in prefix.params}
+    return terms | ({"cache_creation": {"ephemeral_1h_input_tokens": input_tokens}} if "1h" in prefix.markers else {})
 
 
 def rates(model: str, input_tokens: int, at: float, terms: JSON | None = None) -> tuple[Decimal, Decimal]:

@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import hashlib
 import math
-import re
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote
+
+import msgspec
 
 from ..errors import APIError, ToolturnError
 from ..wire.failures import broken, from_event
@@ -30,7 +31,8 @@ _IDLE_SECONDS, _CLOSING_SECONDS = 600, 10
 _UNCONFIRMED = "?"
 """In the ledger, with a time and a count, for a batch that may or may not have been made."""
 _SKEW_SECONDS = 900
-_MAX_TOKENS = re.compile(rb'"max_tokens":\d+')
+_BESIDE_THE_QUESTION = ("max_tokens", "cache_control", "system", "tools")
+"""A cost cap changes the first. A run keeps its system prompt and tools, but not the cache markers in them."""
 
 Outcome = JSON | ToolturnError | None
 """A request's result; why its batch could not be made or read; or None if it was in no batch after all."""
@@ -54,9 +56,7 @@ class Batches:
         self._failures = 0
 
     def add(self, request: Request) -> asyncio.Future[Outcome]:
-        # The id covers the body, so no reply is taken for another question's. A cost cap may change max_tokens.
-        digest = hashlib.sha256(_MAX_TOKENS.sub(b"", request.body)).hexdigest()[:12]
-        self.gathered.append(_Entry(f"{request.tag}-{digest}", request, asyncio.get_running_loop().create_future()))
+        self.gathered.append(_Entry(custom_id(request), request, asyncio.get_running_loop().create_future()))
         return self.gathered[-1].outcome
 
     def deliver(self, request: Request, outcome: JSON | ToolturnError, reply: Reply) -> None:
@@ -66,9 +66,9 @@ class Batches:
             vars(error).update(vars(outcome))
             raise error
         self.ledger.pop(request.tag, None)
-        if outcome.get("type") != "succeeded" or not isinstance(message := outcome.get("message"), dict):
+        if not _succeeded(outcome):
             raise _failure(outcome)
-        reply.feed(encode(message))
+        reply.feed(encode(outcome["message"]))
         reply.close()
         reply.message["usage"]["service_tier"] = "batch"
 
@@ -82,6 +82,19 @@ class Batches:
             for (known, *_), entries in groups.items():
                 for part in [entries] if known else _within_limits(entries):
                     tasks.create_task(self._serve(known, part))
+
+    async def earlier(self, ledger: dict[str, str], like: Request) -> dict[str, JSON]:
+        """The results that succeeded, for this part of the ledger, once its batches have ended."""
+        groups: dict[str, set[str]] = {}
+        for tag, known in ledger.items():
+            groups.setdefault(known, set()).add(tag)
+        replies: dict[str, JSON] = {}
+        with _readable():
+            for known, tags in groups.items():
+                results = await self._collect(known, tags, like)
+                replies |= {id: result for id, result in results.items() if _succeeded(result)}
+        await self._record(ledger.keys() - map(tag_of, replies), None)
+        return replies
 
     async def settle(self) -> None:
         """Before a round is cancelled: a batch that is being made is worth a short wait for its id."""
@@ -98,14 +111,15 @@ class Batches:
     async def _serve(self, known: str | None, entries: list[_Entry]) -> None:
         failure: ToolturnError | None = None
         results: dict[str, JSON] = {}
+        like, tags = entries[0].request, {entry.request.tag for entry in entries}
         try:
-            results = await (self._collect(known, entries) if known else self._submit(entries))
+            with _readable():
+                results = await (self._collect(known, tags, like) if known else self._submit(entries, tags))
+            if known:
+                await self._record([entry.request.tag for entry in entries if entry.custom_id not in results], None)
             self._failures = 0
         except ToolturnError as error:
             failure = error
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            text = f"The Message Batches API's answer cannot be read ({error!r:.200}). Check base_url."
-            failure = APIError(text, type="invalid_response")
         if isinstance(failure, APIError) and failure.retryable and (failure.retry_after or 0) <= _IDLE_SECONDS:
             self._failures += 1  # One wait for all: thousands of runs would back off only a few at a time.
             await asyncio.sleep(failure.retry_after or _delay(self._failures + 2))
@@ -114,31 +128,32 @@ class Batches:
             if not entry.outcome.done():
                 entry.outcome.set_result(failure or results.get(entry.custom_id, None if known else {}))
 
-    async def _submit(self, entries: list[_Entry]) -> dict[str, JSON]:
+    async def _submit(self, entries: list[_Entry], tags: set[str]) -> dict[str, JSON]:
         like = entries[0].request
         async with self._creating:
             if all(entry.outcome.done() for entry in entries):  # The job is ending.
                 return {}
-            await self._record(entries, f"{_UNCONFIRMED}{time.time():.0f} {len(entries)}")
+            await self._record(tags, f"{_UNCONFIRMED}{time.time():.0f} {len(entries)}")
             try:
                 id: str = decode(await self._transport.fetch(_at(like, "", _body(entries)), _IDLE_SECONDS))["id"]
             except APIError as error:
                 if error.status and (error.status < 500 or error.status == 529):  # Refused for certain.
-                    await self._record(entries, None)
+                    await self._record(tags, None)
                 raise
             self._open[id] = like
-            await self._record(entries, id)
+            await self._record(tags, id)
         return await self._results(id, like)
 
-    async def _collect(self, known: str, entries: list[_Entry]) -> dict[str, JSON]:
+    async def _collect(self, known: str, tags: set[str], like: Request) -> dict[str, JSON]:
         """From an earlier batch. Only its results can show whether an unconfirmed one is ours."""
-        like, results = entries[0].request, dict[str, JSON]()
+        results: dict[str, JSON] = {}
         for id in await self._candidates(known, like) if known.startswith(_UNCONFIRMED) else [known]:
-            found = await self._results(id, like)
-            results |= {entry.custom_id: found[entry.custom_id] for entry in entries if entry.custom_id in found}
-            if len(results) == len(entries):
+            for each, result in (await self._results(id, like)).items():
+                # A request that failed in one batch may have succeeded in the next.
+                if tag_of(each) in tags and (each not in results or _succeeded(result)):
+                    results[each] = result
+            if sum(map(_succeeded, results.values())) == len(tags):
                 break
-        await self._record([entry for entry in entries if entry.custom_id not in results], None)
         return results
 
     async def _candidates(self, unconfirmed: str, like: Request) -> list[str]:
@@ -180,14 +195,39 @@ class Batches:
                 await asyncio.sleep(min(error.retry_after or _delay(attempt), LONGEST_DELAY))
         return await self._transport.fetch(request, _IDLE_SECONDS)
 
-    async def _record(self, entries: list[_Entry], id: str | None) -> None:
-        for entry in entries:
+    async def _record(self, tags: Iterable[str], id: str | None) -> None:
+        for tag in tags:
             if id:
-                self.ledger[entry.request.tag] = id
+                self.ledger[tag] = id
             else:
-                self.ledger.pop(entry.request.tag, None)
+                self.ledger.pop(tag, None)
         if self._save:
             await self._save(encode(self.ledger))
+
+
+def custom_id(request: Request) -> str:
+    """It covers the question, so no reply is taken for another's."""
+    question = {key: value for key, value in decode(request.body).items() if key not in _BESIDE_THE_QUESTION}
+    return f"{request.tag}-{hashlib.sha256(msgspec.json.encode(question, order='sorted')).hexdigest()[:12]}"
+
+
+def tag_of(custom_id: str) -> str:
+    return custom_id.rpartition("-")[0]
+
+
+def _succeeded(result: JSON) -> bool:
+    return result.get("type") == "succeeded" and isinstance(result.get("message"), dict)
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except ToolturnError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        text = f"The Message Batches API's answer cannot be read ({error!r:.200}). Check base_url."
+        raise APIError(text, type="invalid_response") from None
 
 
 def _delay(failures: int) -> float:
