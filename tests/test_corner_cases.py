@@ -14,7 +14,7 @@ from decimal import Decimal
 import pytest
 
 from toolturn import Agent, APIError, Context, DefinitionError, Limits, Toolbox, UsageError, tool
-from toolturn.testing import FakeAPI, call, error, raw, reply
+from toolturn.testing import FakeAPI, broken, call, error, raw, reply, thinking
 
 MODEL = "claude-sonnet-5-6"
 
@@ -322,3 +322,62 @@ async def test_an_idempotent_call_that_is_repeated_after_a_timeout_keeps_its_key
         run = await make_agent(api, tools=[pay]).run("Go")
     assert [each.status for each in run.calls] == ["unknown", "ok", "ok"]
     assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize(("verdict", "value", "content"), [(True, 7, "7"), (False, False, "false"), (False, 7, None)])
+async def test_after_call_can_be_a_predicate(verdict, value, content):
+    toolbox = Toolbox([tool(lambda: value, name="get")], after_call=lambda call, result: verdict)
+    message = await toolbox.results({"content": [{"type": "tool_use", "id": "a", "name": "get", "input": {}}]})
+    [result] = message["content"]
+    assert result["content"] == content if content else result["is_error"] and "withheld" in result["content"]
+
+
+async def test_voided_thinking_can_be_taken_back_exactly(make_agent, quick_retries):
+    shown = ""
+    with FakeAPI([broken(thinking("First try."), "Hm", how="eof"), [thinking("Second try."), "Done."]]) as api:
+        async with make_agent(api).stream("Go") as stream:
+            async for event in stream:
+                if event.type == "thinking":
+                    shown += event.text
+                elif event.type == "retract":
+                    shown = shown.removesuffix(event.thinking)
+    assert shown == "Second try."
+
+
+def test_the_sdks_tools_and_a_dict_of_limits_are_refused_with_the_remedy():
+    from anthropic import beta_tool
+
+    def ping() -> str:
+        return "pong"
+
+    with pytest.raises(DefinitionError, match="plain function"):
+        Toolbox([beta_tool(ping)])
+    with pytest.raises(DefinitionError, match="must be a Limits"):
+        Toolbox([ping], limits={"parallel": 1})
+
+
+def streamed_texts(texts, stop_reason, cut=False):
+    events = [{"type": "message_start", "message": {"usage": {"input_tokens": 1}}}]
+    for index, text in enumerate(texts):
+        events += [
+            {"type": "content_block_start", "index": index, "content_block": {"type": "text", "text": ""}},
+            {"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": text}},
+            {"type": "content_block_stop", "index": index, "incomplete": cut and text is texts[-1]},
+        ]
+    details = {"resumption": {"type": "available", "token": "token"}} if cut else None
+    events += [{"type": "message_delta", "delta": {"stop_reason": stop_reason, "stop_details": details}}]
+    return raw("".join(f"data: {json.dumps(event)}\n\n" for event in [*events, {"type": "message_stop"}]))
+
+
+@pytest.mark.parametrize("whole", [[], ["Well. "]])
+@pytest.mark.parametrize("stop_reason", ["max_tokens", "server_timeout"])
+async def test_a_resumed_reply_sends_its_token_and_shows_its_text_once(make_agent, whole, stop_reason):
+    script = [streamed_texts([*whole, "It is"], stop_reason, cut=True), streamed_texts(["It is cold."], "end_turn")]
+    shown = ""
+    with FakeAPI(script) as api:
+        async with make_agent(api, resumption={"type": "enabled"}).stream("Go") as stream:
+            async for event in stream:
+                if event.type in ("text", "retract"):
+                    shown = shown + event.text if event.type == "text" else shown.removesuffix(event.text)
+    assert shown == stream.run.output == "".join([*whole, "It is cold."])
+    assert api.requests[1]["resumption"] == {"type": "enabled", "token": "token"}

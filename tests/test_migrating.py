@@ -119,7 +119,7 @@ def test_a_tool_raises():
     assert result(agent, crash)["content"] == "The tool failed with an unexpected RuntimeError."
     assert result(runner, giving(SDKToolError("Chosen.")))["content"] == "Chosen."
     assert result(agent, giving(ToolError("Chosen.")))["content"] == "Chosen."
-    assert "unexpected" in result(agent, giving(SDKToolError("Chosen.")))["content"]
+    assert result(agent, giving(SDKToolError("Chosen.")))["content"] == "Chosen."
 
 
 def test_a_tool_returns_a_dict():

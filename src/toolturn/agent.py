@@ -11,7 +11,7 @@ from typing_extensions import TypeForm
 
 from .blocking import wait
 from .errors import DefinitionError, UsageError
-from .limits import Limits
+from .limits import DEFAULT_LIMITS, Limits, checked
 from .loop import choice, opening
 from .loop.background import WAIT_TYPE, can_wait, wait_tool
 from .loop.budget import priced
@@ -36,7 +36,6 @@ History = Run[Any] | Sequence[Any]
 Decisions = Mapping[str, Decision]
 
 MAX_LOADED = 100
-_DEFAULT_LIMITS = Limits()
 
 
 class Agent(Generic[OutputT]):
@@ -52,7 +51,7 @@ class Agent(Generic[OutputT]):
         system: str | Sequence[Mapping[str, Any]] | None = None,
         tool_choice: ToolChoice | None = None,
         output: TypeForm[OutputT] = None,  # type: ignore[assignment]  # noqa: RUF013 (a union hides the type)
-        limits: Limits = _DEFAULT_LIMITS,
+        limits: Limits = DEFAULT_LIMITS,
         cache: bool = True,
         search: str | os.PathLike[str] | Literal[False] = "lexical",
         journal: Journal | str | os.PathLike[str] | None = None,
@@ -66,8 +65,7 @@ class Agent(Generic[OutputT]):
     ) -> None:
         if not (isinstance(model, str) and model.strip()):
             raise DefinitionError(f'model must be a name such as "claude-sonnet-5-6", not {model!r}.')
-        if not isinstance(limits, Limits):
-            raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
+        checked(limits)
         tools = list(tools) if isinstance(tools, Iterator) else tools
         journal = journal if isinstance(journal, Journal | None) else Journal(journal)
         given = {name: value for name, value in locals().items() if name not in ("self", "params")}

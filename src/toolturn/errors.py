@@ -4,7 +4,7 @@ from typing import Any
 
 
 class ToolturnError(Exception):
-    """The base of every error that toolturn raises."""
+    """The base of the errors that toolturn raises to a program. `ToolError` is for the model, and is not one."""
 
 
 class DefinitionError(ToolturnError, ValueError):

@@ -42,3 +42,12 @@ class Limits:
                 raise DefinitionError(
                     f"Limits.{name} must be a {number} {'from 0 up' if may_be_zero else 'above 0'}, not {value!r}."
                 )
+
+
+DEFAULT_LIMITS = Limits()
+
+
+def checked(limits: object) -> Limits:
+    if not isinstance(limits, Limits):
+        raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
+    return limits

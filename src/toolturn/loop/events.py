@@ -83,11 +83,12 @@ class ResultEvent(msgspec.Struct):
 
 
 class RetractEvent(msgspec.Struct):
-    """A reply was voided: take back this text, which ends what was streamed, and these calls."""
+    """A reply was voided: take back this text and thinking, which end what was streamed, and these calls."""
 
     reason: str
     text: str
     calls: list[str]
+    thinking: str = ""
     type: Literal["retract"] = "retract"
 
 

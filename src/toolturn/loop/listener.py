@@ -25,13 +25,16 @@ class Listener:
         """The index of the call that is being written."""
         self._eager = not aside
         self._text: list[str] = []
+        self._thinking: list[str] = []
+        self._last_start = 0
+        """Where in `_text` the latest block begins."""
 
     def opened(self, index: int, block: JSON) -> None:
         if block["type"] == "fallback":
             self.retract("fallback", text=False)
         elif self._written is not None:
             self._eager = self._eager and self._start_early(self._written)
-        self._written = None
+        self._written, self._last_start = None, len(self._text)
         if block["type"] == "tool_use":
             id = self._ids[index] = call_id(block["id"], self._driver.state.calls, self._taken)
             self._eager = self._eager and id == block["id"]
@@ -56,17 +59,21 @@ class Listener:
                 emit(TextEvent(text))
         elif block["type"] == "thinking":
             for text in parts[start:]:
-                emit(ThinkingEvent(clean(text)))
+                self._thinking.append(text := clean(text))
+                emit(ThinkingEvent(text))
 
     def retract(self, reason: str, *, text: bool = True) -> None:
         self._driver.calls.void_early()
         if self._emit and self.reply.message:
-            self._emit(RetractEvent(reason, "".join(self._text) if text else "", list(self._ids.values())))
-        self._ids, self._taken = {}, set()
+            said, thought = "".join(self._text) if text else "", "".join(self._thinking)
+            self._emit(RetractEvent(reason, said, list(self._ids.values()), thought))
+        self._ids, self._taken, self._thinking = {}, set(), []
 
     def retract_missing(self, kept: list[str]) -> None:
         if self._emit and (gone := self._taken.difference(kept)):
             self._emit(RetractEvent("duplicate", "", sorted(gone)))
+        if self._emit and (cut := self._text[self._last_start :]) and not self.reply.content[-1].get("text"):
+            self._emit(RetractEvent("incomplete", "".join(cut), []))  # The resumed reply repeats it.
 
     def _start_early(self, index: int) -> bool:
         driver, block = self._driver, self.reply.content[index]

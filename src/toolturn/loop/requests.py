@@ -72,7 +72,7 @@ class Requests:
         if container:
             fields["container"] = container
         if "resumption" in params:
-            token = state.last.token if state.paused and state.last else None
+            token = state.token if state.paused else None
             fields["resumption"] = params["resumption"] | ({"token": token} if token else {})
         messages = self.encoded
         if state.announced:

@@ -51,6 +51,8 @@ class State:
     last: f.Replied | None = None
     """The latest reply that entered the history."""
     paused: bool = False
+    token: str | None = None
+    """Resumes the latest reply, which may have had no complete block."""
     answer: list[JSON] = field(default_factory=list)
     """Its content, after that of the replies which it resumes."""
     forcing: bool = False
@@ -163,7 +165,7 @@ def _replied(state: State, fact: f.Replied) -> None:
     if fact.usage:
         state.bills.append(Bill(fact.model, fact.usage, fact.at))
     if fact.stop_reason:
-        state.turns += 1
+        state.turns, state.token = state.turns + 1, fact.token
         state.faults.pop("api", None)
     if fact.fault:
         state.faults[fact.fault] = state.faults.get(fact.fault, 0) + 1

@@ -97,7 +97,8 @@ def judge(state: State, reply: Reply, model: str, output: "Output[Any] | None", 
     case = _Case(state, message, output, more_tokens)
     _tidy(case, reply)
     STOP_REASONS.get(message["stop_reason"], _unknown)(case)
-    _trim(case)
+    if not case.facts.get("token"):  # A token is bound to every complete block, thinking included.
+        _trim(case)
     container = message.get("container")
     return Replied(
         billed_model(model, message),
@@ -202,7 +203,8 @@ def _unmet_choice(case: _Case) -> None:
 
 def _pause(case: _Case) -> None:
     case.bar_all("the reply was paused before it ended. Make the call again.")
-    case.fault("pause", paused=not case.calls and not _says_nothing(case.content), token=_token(case))
+    token = _token(case)
+    case.fault("pause", paused=bool(token) or not (case.calls or _says_nothing(case.content)), token=token)
 
 
 def _token(case: _Case) -> str | None:

@@ -42,8 +42,7 @@ async def execute(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: d
     except ToolError as told:
         value = error = told
     except (Exception, SystemExit, BaseExceptionGroup) as unexpected:
-        log.exception("The tool %s raised", call.name)
-        value, error = ToolError(f"The tool failed with an unexpected {type(unexpected).__name__}."), unexpected
+        value, error = _for_the_model(call, unexpected), unexpected
     job.awaited = False
     if job.settled or job.void:
         return job.stopped("cancelled")
@@ -55,6 +54,14 @@ async def execute(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: d
     if isinstance(value, ToolError):
         return Result("error", str(value).strip() or "The tool failed.", None, error)
     return runner.encode(call, value) if _is_small(value) else await in_thread(runner.encode, call, value)
+
+
+def _for_the_model(call: Call, error: BaseException) -> ToolError:
+    kind = type(error)
+    if kind.__name__ == "ToolError" and kind.__module__.startswith("anthropic."):  # The SDK's, meant for the model too.
+        return ToolError(str(error))
+    log.error("The tool %s raised", call.name, exc_info=error)
+    return ToolError(f"The tool failed with an unexpected {kind.__name__}.")
 
 
 def _invoke(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
@@ -71,14 +78,14 @@ async def _after(hook: Any, call: Call, value: Any) -> tuple[Any, Exception | No
     """The value that the hook lets through, and what it raised."""
     try:
         changed = await callback(hook, replace(call, input=plain(call.input)), value)
-        if isinstance(changed, Deny):
-            raise ToolError(changed.reason)
+        if isinstance(changed, Deny) or (changed is False and value is not False):
+            raise ToolError(changed.reason if changed else "a check refused it.")
     except Exception as refusal:
         if not isinstance(refusal, ToolError):
             log.exception("after_call raised, so the result of %s is withheld", call.name)
         why = str(refusal) if isinstance(refusal, ToolError) else type(refusal).__name__
         return ToolError(f"The tool ran, but its result was withheld: {why}"), refusal
-    return value if changed is None else changed, None
+    return value if changed is None or changed is True else changed, None
 
 
 def _rows(value: Any) -> Any:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..blocking import wait
 from ..errors import DefinitionError, UsageError
-from ..limits import Limits
+from ..limits import DEFAULT_LIMITS, Limits, checked
 from ..wire.definitions import check_caps
 from ..wire.json import JSON, plain
 from .call import Answer, Approve, Call, Deny, Hooks, Result, not_run
@@ -20,7 +20,6 @@ from .tool import Tool, as_tool
 from .vetting import Hold, ask, denied, edited
 
 ToolLike = Callable[..., Any] | Mapping[str, Any]
-_DEFAULT_LIMITS = Limits()
 
 
 def collect(entries: Iterable[ToolLike]) -> tuple[dict[str, Tool[..., Any]], list[JSON]]:
@@ -40,6 +39,10 @@ def collect(entries: Iterable[ToolLike]) -> tuple[dict[str, Tool[..., Any]], lis
             definitions.append(plain(dict(entry)))
         elif isinstance(entry, list | tuple):
             raise DefinitionError("tools holds a list within the list; unpack it, as in tools=[*some, other].")
+        elif type(entry).__module__.startswith("anthropic."):
+            raise DefinitionError(
+                "That is a tool of the SDK's runner. Pass the plain function, or use toolturn's @tool."
+            )
         elif not callable(entry) and hasattr(entry, "as_tool"):
             raise DefinitionError("An agent needs a name to be a tool; pass agent.as_tool(name, description).")
         else:
@@ -63,7 +66,7 @@ class Toolbox:
         self,
         tools: Iterable[ToolLike],
         *,
-        limits: Limits = _DEFAULT_LIMITS,
+        limits: Limits = DEFAULT_LIMITS,
         before_call: Callable[[Call], Any] | None = None,
         after_call: Callable[[Call, Any], Any] | None = None,
         approver: Callable[[Call], Any] | None = None,
@@ -71,7 +74,7 @@ class Toolbox:
         self.tools, self._definitions = collect(tools)
         refuse_any(check_caps(self._definitions, None))
         self._hooks = Hooks(before_call, after_call, approver)
-        self._limits = limits
+        self._limits = checked(limits)
         self._memory = Memory()
         self._wholes: dict[str, str] = {}
 

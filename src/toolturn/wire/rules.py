@@ -52,7 +52,8 @@ def check_request(body: JSON, *, version: str = VERSION, betas: Sequence[str] = 
     schema = _read_format(body, problems)
     problems += check_each(tools)
     problems += check_caps(tools, body["model"], schema)
-    problems += check_turns(turns)
+    resumes = isinstance(body.get("resumption"), dict) and body["resumption"].get("token")
+    problems += [problem for problem in check_turns(turns) if not (resumes and "final block" in problem.message)]
     problems += check_markers([*declared, *system, *blocks, *_automatic_marker(body, blocks)])
     problems += _check_references(body, blocks, named, betas)  # Adds the tools defined inline to `named`.
     problems += _check_tool_choice(body, named, model)
