@@ -381,3 +381,12 @@ async def test_a_resumed_reply_sends_its_token_and_shows_its_text_once(make_agen
                     shown = shown + event.text if event.type == "text" else shown.removesuffix(event.text)
     assert shown == stream.run.output == "".join([*whole, "It is cold."])
     assert api.requests[1]["resumption"] == {"type": "enabled", "token": "token"}
+
+
+async def test_the_cost_limit_knows_the_price_of_fast_mode(make_agent):
+    def model(body):
+        return reply("All of it.", usage={"input_tokens": 1, "output_tokens": body["max_tokens"], "speed": "fast"})
+
+    with FakeAPI(model) as api:
+        run = await make_agent(api, "claude-opus-5-6", speed="fast", limits=Limits(cost=0.1)).run("Go")
+    assert Decimal("0.09") < run.cost <= Decimal("0.1")

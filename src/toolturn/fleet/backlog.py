@@ -6,7 +6,7 @@ import math
 import time
 
 from ..errors import APIError
-from ..loop.budget import Purse
+from ..loop.purse import Purse
 from ..transport.base import Sender
 from ..transport.batches import Batches, custom_id, tag_of
 from ..wire.json import JSON

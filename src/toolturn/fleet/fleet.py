@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 from ..blocking import background_loop, wait
 from ..errors import APIError, UsageError
 from ..loop.background import WAIT_TYPE
-from ..loop.budget import Purse
-from ..loop.driver import JOB_OUT_OF_MONEY
+from ..loop.budget import JOB_OUT_OF_MONEY
 from ..loop.facts import Fact, Started, Stopped
 from ..loop.log import Log
 from ..loop.opening import begin
 from ..loop.past import content_of
 from ..loop.plan import Plan
+from ..loop.purse import Purse
 from ..loop.run import Run
 from ..transport.base import Sender, Transport
 from ..wire.request import Request

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from ..errors import RunBusy, UsageError
-from ..loop.budget import Purse, next_tag
 from ..loop.log import Log, decode_facts, replayed
 from ..loop.plan import Plan
+from ..loop.purse import Purse
 from ..loop.run import Run
+from ..loop.state import next_tag
 from ..threads import in_thread
 from ..wire.json import decode, plain
 

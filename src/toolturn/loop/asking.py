@@ -6,7 +6,6 @@ This is the only retry policy. It is not in the transports because a reply can f
 import asyncio
 import random
 import re
-import time
 from typing import TYPE_CHECKING
 
 from .. import tracing
@@ -18,6 +17,7 @@ from . import choice
 from .facts import Asked, Ending, Replied, Said, ThinkingDropped
 from .listener import Listener
 from .requests import Requests
+from .state import next_tag
 from .verdict import billed_model, judge
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Asker:
             if (outcome := await make_room(self, window)) is not False:
                 return outcome
         wanted = state.max_tokens or requests.prefix.max_tokens
-        max_tokens, binding = await driver.allows(requests.tokens, wanted)
+        max_tokens, binding = await driver.allowance.output_tokens(requests.tokens, wanted)
         if binding and max_tokens <= requests.prefix.thinking_budget:
             return binding
         listener = Listener(driver)
@@ -74,13 +74,13 @@ class Asker:
         """One attempt. If it fails, what it was billed is recorded and listeners are told."""
         await self.driver.log.save()
         idle = self.driver.limits.idle_seconds
-        request = request._replace(tag=f"{self.state.start.key}-{len(self.state.bills)}")
+        request = request._replace(tag=next_tag(self.state))
         try:
             with tracing.span(
                 "chat", request.model, platform=self.plan.transport.platform, model=request.model
             ) as span:
                 try:
-                    await self.plan.transport.send(request, listener.reply, idle, self.driver.seconds_left(time.time()))
+                    await self.plan.transport.send(request, listener.reply, idle, self.driver.allowance.seconds_left())
                 finally:
                     if span:
                         self._describe(span, request, listener.reply.message)
@@ -103,11 +103,11 @@ class Asker:
                 return None
             raise error
         failures = self.state.faults.get("api", 0)
-        if failures > driver.limits.retries and driver.seconds_left(time.time()) > 0:
+        if failures > driver.limits.retries and driver.allowance.seconds_left() > 0:
             raise error
         backoff = min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(failures - 1, 10)) * random.uniform(0.5, 1)
         delay = backoff if error.retry_after is None else error.retry_after + min(backoff, error.retry_after) / 4
-        if delay >= driver.seconds_left(time.time()):
+        if delay >= driver.allowance.seconds_left():
             return Ending("limit", "seconds")
         if (error.retry_after or 0) > driver.limits.idle_seconds:
             error.args = (f"{error} It asks for a wait of {error.retry_after:.0f} s; resume the run after that.",)

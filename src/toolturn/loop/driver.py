@@ -4,8 +4,6 @@ However `drive` ends, nothing is left running, every started call has a result, 
 """
 
 import asyncio
-import math
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -15,20 +13,19 @@ from ..errors import APIError, ToolturnError, UsageError
 from ..limits import Limits
 from ..tools.vetting import ask
 from ..tools.vetting import log as logger
-from ..wire.usage import Bill, total
+from ..wire.usage import total
 from . import toolchanges
 from .asking import Asker
-from .budget import Budget, Purse
+from .budget import Allowance
 from .calls import Calls
 from .decisions import decide
 from .events import Event, NoticeEvent
-from .facts import Ending, Fact, Nested, Replied, Stopped
+from .facts import Ending, Fact, Nested, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
 from .state import State, apply, due, limit_inside, pending
 
-JOB_OUT_OF_MONEY = Ending("limit", "max_cost")
 CANCELLED = Ending("cancelled")
 
 
@@ -44,10 +41,9 @@ class Driver:
         self.failure: ToolturnError | None = None
         """What an agent that is used as a tool could not get past."""
         self.closing = False
-        self.budgets: list[Budget] = list(parent[0].budgets) if parent else []
-        if limits.tokens is not None or limits.cost is not None:
-            self.budgets.append(Budget(limits, state.bills))
-        self.purse: Purse | None = parent[0].purse if parent else plan.purse
+        self.allowance: Allowance = Allowance(
+            limits, state, plan.prefix, plan.purse, parent[0].allowance if parent else None
+        )
         self.calls = Calls(self, deps)
         self._asker = Asker(self)
         self._waiters: list[asyncio.Future[None]] = []
@@ -155,10 +151,7 @@ class Driver:
         return fact is not None
 
     def record(self, fact: Fact) -> None:
-        if self.purse and isinstance(fact, Replied | Stopped):
-            self.purse.release(self)
-            if isinstance(fact, Replied) and fact.usage:
-                self.purse.charge([Bill(fact.model, fact.usage, fact.at)])
+        self.allowance.settle(fact)
         if self.parent:
             self.parent[0].record(Nested(self.parent[1], fact))
         else:
@@ -198,40 +191,6 @@ class Driver:
 
     def cancelled_above(self) -> bool:
         return self.parent is not None and (self.parent[0].calls.stopping or self.parent[0].cancelled_above())
-
-    def seconds_left(self, now: float) -> float:
-        limit, state = self.limits.seconds, self.state
-        left = math.inf if limit is None else limit - state.seconds - (now - state.at)
-        return min(left, self.parent[0].seconds_left(now)) if self.parent else left
-
-    async def allows(self, input_tokens: int, max_tokens: int) -> tuple[int, Ending | None]:
-        """How much output the limits leave room for, and the one that holds it below `max_tokens`, if any."""
-        now = time.time()
-        if self.seconds_left(now) <= 0:
-            return 0, Ending("limit", "seconds")
-        if self.budgets and self.state.turns > len(self.state.bills):
-            raise UsageError("The server reports no usage, so Limits.tokens and cost cannot be kept; use Limits.turns.")
-        rooms = [room for budget in self.budgets for room in budget.allows(self.plan.prefix.model, input_tokens, now)]
-        room, binding = min(rooms) if rooms and min(rooms)[0] < max_tokens else (max_tokens, None)
-        if self.purse and room > 0:
-            affordable = await self.purse.reserve(self, self.plan.prefix.model, input_tokens, room)
-            return (affordable, JOB_OUT_OF_MONEY) if affordable < room else (room, binding)
-        return room, binding
-
-    def bound_from_above(self, ending: Ending) -> bool:
-        """Whether this is the limit of a run that called this one, and not its own."""
-        if self.parent is None:
-            return False
-        caller, now, model = self.parent[0], time.time(), self.plan.prefix.model
-        if ending == ("limit", "seconds"):
-            return self.seconds_left(now) == caller.seconds_left(now)
-        rooms = [
-            (room, budget in caller.budgets)
-            for budget in self.budgets
-            for room, limit in budget.allows(model, 0, now)
-            if limit == ending
-        ]
-        return min(rooms)[1] if rooms else ending == JOB_OUT_OF_MONEY
 
     def changed(self) -> asyncio.Future[None]:
         """Done at the next `wake`."""

@@ -9,7 +9,7 @@ from ..tools.tool import Tool
 from ..transport.base import Sender
 from ..wire.json import JSON
 from ..wire.request import Prefix
-from .budget import Purse
+from .purse import Purse
 
 if TYPE_CHECKING:
     from ..journal.store import Store

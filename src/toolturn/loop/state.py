@@ -86,6 +86,11 @@ def due(state: State) -> Ending | Literal["run_calls", "ask", "wait_for_news"]:
     return "wait_for_news" if state.open else ending
 
 
+def next_tag(state: State) -> str:
+    """Names a run's next request, in any process, until a reply to it is billed."""
+    return f"{state.start.key}-{len(state.bills)}"
+
+
 def in_background(state: State, id: str) -> bool:
     start = state.open[id]
     return start is not None and start.background and state.calls[id].status == "running"

@@ -50,7 +50,7 @@ class Delegate:
         except ToolturnError as error:
             parent.failure = error
             raise Suspended from None
-        if state.stopped and (state.stopped.status == "waiting" or driver.bound_from_above(state.stopped)):
+        if state.stopped and (state.stopped.status == "waiting" or driver.allowance.is_callers(state.stopped)):
             raise Suspended
         return self._result(state)
 

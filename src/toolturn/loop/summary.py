@@ -48,7 +48,7 @@ async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | No
 async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Ending | Literal[False] | None:
     """False if the summary is no shorter than what it would replace."""
     driver, state, prefix = asker.driver, asker.state, asker.requests.prefix
-    max_tokens, binding = await driver.allows(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
+    max_tokens, binding = await driver.allowance.output_tokens(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
     if binding and max_tokens <= prefix.thinking_budget:
         return binding
     fields: JSON = {"max_tokens": max_tokens}
