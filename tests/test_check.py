@@ -184,7 +184,7 @@ def test_json_as_windows_saves_it(check, encoding):
     ("data", "cause"),
     [
         ('[\n"café"]'.encode("cp1252"), "line 2 is not UTF-8"),
-        (b'[{"name": "a"},\n]', "line 2, column 1"),
+        (b'[{"name": "a"},\n}', "line 2, column 1"),
         (b'{"tools": [], "tools": [1]}', "twice"),
         (b'{"messages": [NaN]}', "NaN"),
         (b'{"messages": [1e999]}', "1e999"),

@@ -111,7 +111,7 @@ def test_columns_with_no_name_or_the_same_one_are_kept(run_map):
         ("in.csv", "prompt\n", "no prompts"),
         ("in.csv", "prompt\na\ncafé\n".encode("cp1252"), "line 3 is not UTF-8"),
         ("in.txt", "a\n".encode("utf-16"), "line 1 is not UTF-8"),
-        ("in.jsonl", '"a"\n\n{"prompt": "b",}\n', "line 3, column 16"),
+        ("in.jsonl", '"a"\n\n{"prompt": "b",]\n', "line 3, column 16"),
         ("in.jsonl", '"a"\n{"text": "b"}\n', "line 2: it needs one 'prompt'"),
         ("in.jsonl", '"a"\n{"prompt": 7}\n', "line 2: The prompt must be text"),
         ("in.jsonl", '[{"prompt": "a"}]\n', "JSON array"),

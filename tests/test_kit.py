@@ -594,7 +594,7 @@ def refusal(cli):  # noqa: F811
     ("data", "cause"),
     [
         (b"", "line 1, column 1 is not JSON"),
-        (b'[\n"a",\n]', "line 3, column 1"),
+        (b'[\n"a",\n}', "line 3, column 1"),
         ('[\n"Bodø"]'.encode("cp1252"), "line 2 is not UTF-8"),
         (b"[" * 100_000, "nests too deeply"),
         (b'{"call": "a"}', "a list of steps"),

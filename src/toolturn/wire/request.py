@@ -82,7 +82,9 @@ class Prefix:
                 messages = [*messages[:-1], _mark_end(messages[-1])]
         # A long-lived marker may not come after a short-lived one.
         ttl = None if free <= 0 else "1h" if "1h" in marked or "1h" in markers([self.params]) else "5m"
-        parts = (self.head(ttl), b",", encode(fields)[1:-1], b',"messages":[', b",".join(messages), b"]}")
+        parts = [b","] * (2 * len(messages) + 1)  # One join, since a history with images is megabytes to copy.
+        parts[1::2] = messages
+        parts[0], parts[-1] = b'%b,%b,"messages":[' % (self.head(ttl), encode(fields)[1:-1]), b"]}"
         return Request(b"".join(parts), self.headers, self.model)
 
     def head(self, ttl: str | None = "5m") -> bytes:
