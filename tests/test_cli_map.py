@@ -242,3 +242,24 @@ def test_a_job_that_is_stopped_loses_nothing(run_map, api, number, code):
     assert sorted(answers()) == answered(*"abc")[::2]
     assert (run_map("a\nb\nc").code, answers(), len(api.requests)) == (0, answered(*"abc"), 1)
     assert not [name for name in os.listdir() if name.startswith(".out")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("in.txt", "id\tPrompt\r\n1\ta\r\n", "line 1 looks like a table's header"),
+        ("in.txt", "Questions for May\n\nprompt\na\n", "line 3 looks like a table's header"),
+        ("in.csv", "Prompt,,\n,,\nid,prompt,note\n1,a,b\n", "lines 1 and 3 could each be the header"),
+    ],
+)
+def test_a_header_is_never_taken_for_a_prompt(run_map, api, name, text, cause):
+    ran = run_map(text, name=name)
+    assert (ran.code, cause in ran.err, api.requests) == (2, True, [])
+
+
+@posix
+def test_a_pipe_is_no_output(run_map, api):
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w"):
+        ran = run_map("a", "-o", f"/dev/fd/{writing}")
+    assert (ran.code, "is no file" in ran.err, api.requests) == (2, True, [])

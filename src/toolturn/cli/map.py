@@ -50,6 +50,8 @@ def command(
       toolturn map shop.py questions.csv -o answers.jsonl
       toolturn map shop.py tickets.jsonl --column body -o triaged.jsonl --batch --max-cost 20
     """
+    if output.exists() and not output.is_file():
+        raise UsageError(f"{output} is no file, and a job reads its results again; give -o one, such as results.jsonl.")
     if output.exists() and prompts.exists() and output.samefile(prompts):
         raise UsageError(f"{output} is the input; give -o another file.")
     if output.suffix.lower() in (".csv", ".tsv", ".xlsx"):

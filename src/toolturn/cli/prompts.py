@@ -46,7 +46,12 @@ def _decoded(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _plain(lines: Iterator[str], column: str) -> Iterator[Row]:
-    return ((text, {}) for text in map(str.strip, lines) if text)
+    for number, text in enumerate(map(str.strip, lines), 1):
+        # A spreadsheet saves "Text (Tab delimited)" as .txt.
+        if number <= HEADER_WITHIN and any(_same(cell, column) for cell in text.split("\t")):
+            raise UsageError(f"line {number} looks like a table's header; name the file .tsv, or remove that line.")
+        if text:
+            yield text, {}
 
 
 def _objects(lines: Iterator[str], column: str) -> Iterator[Row]:
@@ -133,7 +138,7 @@ def _header(head: list[str], column: str) -> tuple[int, str, list[str]]:
     if sum(_same(name, column) for name in names) > 1:
         raise UsageError(f"line {end}: two columns are named {column!r}; rename one.")
     below = next(((n, text) for n, text in enumerate(head[end:], end + 1) if text.strip(",;\t \n")), (0, ""))
-    if len(names) == 1 and any(_same(cell, column) for cell in re.split("[,;\t|]", below[1])):
+    if sum(map(bool, names)) == 1 and any(_same(cell, column) for cell in re.split("[,;\t|]", below[1])):
         raise UsageError(f"lines {end} and {below[0]} could each be the header; remove a title, or quote a prompt.")
     for number, cells in enumerate(above, 1):
         if cells and (cells[0].startswith("```") or len(cells) >= sum(map(bool, names)) > 1):

@@ -66,7 +66,7 @@ class Results:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Take over what an earlier go left. Afterwards, however this one ends, put the lines in order."""
-        if not (self.path.is_file() if self.path.exists() else self.path.parent.is_dir()):
+        if not self.path.parent.is_dir():
             raise UsageError(f"{self.path} is no file in a folder that exists; give -o one, such as results.jsonl.")
         self._lock(self.path)
         self._take_over()
