@@ -232,3 +232,9 @@ def test_real_servers_draw_few_warnings_and_can_be_fixed(check, corpus):
         unfixed += [server] * ran.code
     assert confused <= 5
     assert len(unfixed) <= 1  # Its `properties` is itself a schema.
+
+
+def test_an_openai_function_needs_no_parameters(check):
+    bare = {"name": "now", "description": "The time."}
+    assert check({"functions": [bare]}).code == check([bare, other_form("weather", "parameters")]).code == 0
+    assert places(check([bare, WEATHER], "--json")) == ["tools.0.input_schema"]

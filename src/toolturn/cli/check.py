@@ -114,15 +114,24 @@ def _body(document: Any, file: str) -> JSON:
     match document:
         case {"messages": _} | {"tools": list()}:
             return document  # type: ignore[no-any-return]
-        case {"result": {"tools": list(tools)}} | {"functions": list(tools)}:
+        case {"result": {"tools": list(tools)}}:
             return {"tools": tools}
+        case {"functions": list(items)}:
+            return _functions(items)
         case [*items] if any(isinstance(item, dict) and "role" in item for item in items):
             return {"messages": items}
         case [*items] if any(isinstance(item, dict) and item.keys() & {"name", "type", "function"} for item in items):
-            return {"tools": items}
+            openai = any(isinstance(item, dict) and "parameters" in item for item in items)
+            return _functions(items) if openai else {"tools": items}
         case dict() if document.keys() & {"input_schema", "inputSchema", "parameters", "function"}:
             return {"tools": [document]}
     raise UsageError(f'{file} holds no tools and no messages. Give a list of either, or a request with "messages".')
+
+
+def _functions(items: list[Any]) -> JSON:
+    """In OpenAI's older form, a function that takes nothing may have no `parameters`, and so no sign of its form."""
+    signs = {"type", "function", "input_schema", "inputSchema", "parameters"}
+    return {"tools": [f | {"parameters": {}} if isinstance(f, dict) and not signs & f.keys() else f for f in items]}
 
 
 def _refusals(body: JSON, entries: list[Entry], model: str | None, betas: list[str]) -> list[Finding]:
