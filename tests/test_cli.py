@@ -81,6 +81,7 @@ def cli(capsys, monkeypatch, tmp_path):
             patch.setattr(sys, "dont_write_bytecode", True)
             patch.setattr(logger, "handlers", [])
             patch.setattr(logger, "propagate", True)
+            patch.setattr(logging, "lastResort", logging.lastResort)
             patch.chdir(".")
             main()
         for name, module in list(sys.modules.items()):
@@ -424,3 +425,14 @@ def test_text_streams_and_ctrl_c_leaves_a_run_that_resumes(cli):
             assert terminal.process.wait() == 130
         assert newest(cli)["status"] == "cancelled"
         assert cli("resume", newest(cli)["id"])[:2] == (0, "The end.\n")
+
+
+def test_what_another_library_logs_is_one_safe_line():
+    """As the MCP package does, with a traceback, when a server prints a greeting on its stdout."""
+    Path("noisy.py").write_text(
+        f"{SHOP}\nimport logging\nlog = logging.getLogger('mcp.client')\nlog.warning('%d', 'no number')\n"
+        f"try:\n    1 / 0\nexcept Exception:\n    log.exception('Unread: %s', {NASTY!r})\n"
+    )
+    ran = subprocess.run([*COMMAND, "check", "noisy.py"], capture_output=True, encoding="utf-8", check=True)
+    told = ran.stderr[ran.stderr.index("Unread: ") :]
+    assert ("\x1b" in told, "Traceback" in told, "ZeroDivisionError" in told.splitlines()[0]) == (False, False, True)

@@ -40,7 +40,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     logger = logging.getLogger("toolturn")
-    logger.addHandler(LogHandler(logging.WARNING))
+    logging.lastResort = LogHandler(logging.WARNING)  # Other libraries log tracebacks and servers' words too.
+    logger.addHandler(logging.lastResort)
     logger.propagate = False
     try:
         _app(next((word for word in sys.argv[1:] if not word.startswith("-")), None))(prog_name="toolturn")

@@ -86,5 +86,10 @@ def explain(error: BaseException) -> str:
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
-        detail = f"\n{record.exc_text}" if DEBUG and error else f": {line(explain(error), 2000)}" if error else ""
-        say(record.getMessage() + detail)
+        try:
+            if DEBUG and error:
+                say(f"{record.getMessage()}\n{record.exc_text or explain(error)}")
+            else:
+                say(record.getMessage() + (f": {line(explain(error), 2000)}" if error else ""))
+        except Exception:  # As in any handler: a faulty record must not fail the code that logged it.
+            self.handleError(record)
