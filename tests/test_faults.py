@@ -300,6 +300,40 @@ async def test_a_hung_tool_times_out_and_is_repeated_only_if_safe(make_agent, st
     assert first["is_error"] and "timed out" in first["content"] and words in first["content"]
 
 
+@pytest.mark.parametrize("flavour", ["sync", "async"])
+async def test_a_result_that_came_in_time_outlives_a_blocked_loop(make_agent, flavour):
+    blocked = threading.Event()
+
+    def send_sync() -> str:
+        blocked.wait(5)
+        return "sent"
+
+    async def send_async() -> str:
+        return await asyncio.sleep(0.01, "sent")
+
+    async def hog() -> None:
+        blocked.set()
+        time.sleep(0.25)
+
+    send = tool(name="send", timeout=0.1)(send_sync if flavour == "sync" else send_async)
+    with FakeAPI([[call("send"), call("hog")], "Sent."]) as api:
+        run = await make_agent(api, tools=[send, hog]).run("Go")
+    assert (run.calls[0].status, run.calls[0].content) == ("ok", "sent")
+
+
+async def test_a_tool_that_starts_late_has_its_full_time(make_agent):
+    @tool(timeout=0.2)
+    async def send() -> str:
+        return await asyncio.sleep(0.01, "sent")
+
+    async def slow_check(call):
+        time.sleep(0.25)
+
+    with FakeAPI([call("send"), "Sent."]) as api:
+        run = await make_agent(api, tools=[send], before_call=slow_check).run("Go")
+    assert (run.calls[0].status, run.calls[0].content) == ("ok", "sent")
+
+
 @both
 async def test_an_unknown_effect_is_not_repeated_after_a_resume(make_agent, stuck):
     hang = tool(name="hang")(lambda: stuck())

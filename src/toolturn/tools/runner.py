@@ -7,6 +7,7 @@ outlives its result (a thread cannot be stopped) is not waited for, and what it 
 import asyncio
 import math
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -168,7 +169,7 @@ class Runner:
             return not_run(call, f"an earlier call to {name}, which must run alone, has not ended.")
         seconds = tool.timeout or self.limits.tool_seconds
         if seconds < math.inf:
-            job.timer = self.loop.call_later(seconds, self._give_up, job, f"timed out after {seconds:g} s")
+            job.timer = self.loop.call_later(seconds, self._time_out, job, seconds)
         vetted = await vet(call, tool, self.hooks)
         if not isinstance(vetted, Cleared):
             return vetted
@@ -191,6 +192,15 @@ class Runner:
         await _ended([job for job in stuck if job in self.jobs], GRACE_SECONDS)  # A cancelled task may be cleaning up.
         stuck[:] = [job for job in stuck if job.in_thread or job.task]
         return stuck[0].call.name if stuck else None
+
+    def _time_out(self, job: Job, seconds: float) -> None:
+        """A delay that is not the tool's own, such as a blocked loop, must not make its effect unknown."""
+        why = f"timed out after {seconds:g} s"
+        if job.started is None:
+            self._give_up(job, why)
+        else:  # The tool has its full time, and `call_soon` lets a result that is already there go first.
+            left = seconds - max(time.time() - job.started, 0)
+            job.timer = self.loop.call_later(left, self.loop.call_soon, self._give_up, job, why)
 
     def _give_up(self, job: Job, why: str) -> None:
         if job.settled:
