@@ -13,7 +13,7 @@ from decimal import Decimal
 
 import pytest
 
-from toolturn import Agent, APIError, Context, DefinitionError, Limits, Toolbox, UsageError, tool
+from toolturn import Agent, APIError, Approve, Context, DefinitionError, Limits, Toolbox, UsageError, tool
 from toolturn.testing import FakeAPI, broken, call, error, raw, reply, thinking
 
 MODEL = "claude-sonnet-5-6"
@@ -390,3 +390,13 @@ async def test_the_cost_limit_knows_the_price_of_fast_mode(make_agent):
     with FakeAPI(model) as api:
         run = await make_agent(api, "claude-opus-5-6", speed="fast", limits=Limits(cost=0.1)).run("Go")
     assert Decimal("0.09") < run.cost <= Decimal("0.1")
+
+
+async def test_a_cost_limit_that_cannot_be_kept_is_refused_before_an_approved_call_runs(make_agent):
+    paid = []
+    with FakeAPI([call("pay")]) as api:
+        agent = make_agent(api, "unpriced", tools=[tool(lambda: paid.append(1), name="pay", approval=True)])
+        run = await agent.run("Go")
+        with pytest.raises(UsageError, match="no price"):
+            await agent.resume(run, decisions={run.pending[0].id: Approve()}, limits=Limits(cost=1))
+    assert paid == []
