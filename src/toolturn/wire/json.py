@@ -7,6 +7,8 @@ import msgspec
 
 JSON = dict[str, Any]
 
+_SLICE = 1 << 15
+
 decode = msgspec.json.Decoder().decode
 
 
@@ -40,7 +42,12 @@ def _shallow(value: Any) -> Any:
 
 def clean(text: str) -> str:
     """The text with each lone surrogate replaced by U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        for start in () if text.isascii() else range(0, len(text), _SLICE):  # So that a long text is never copied.
+            text[start : start + _SLICE].encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def plain(value: Any) -> Any:
