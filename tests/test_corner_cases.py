@@ -400,3 +400,23 @@ async def test_a_cost_limit_that_cannot_be_kept_is_refused_before_an_approved_ca
         with pytest.raises(UsageError, match="no price"):
             await agent.resume(run, decisions={run.pending[0].id: Approve()}, limits=Limits(cost=1))
     assert paid == []
+
+
+async def test_a_cancel_while_the_ending_is_being_stored_waits_for_it(make_agent, path):
+    def lock_and_answer(body):
+        db.execute("BEGIN IMMEDIATE")
+        return "Done."
+
+    with FakeAPI([lock_and_answer]) as api:
+        agent = make_agent(api, journal=path)
+        await agent.journal._store.put("made", b"")
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        task = asyncio.create_task(agent.run("Go"))
+        while not db.in_transaction:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+        task.cancel()
+        asyncio.get_running_loop().call_later(0.1, db.close)
+        await asyncio.wait([task])
+        assert agent.journal.list("running") == []
+    assert task.cancelled()

@@ -1,5 +1,6 @@
 """A run's facts, in memory and, with a journal, on disk. Whoever holds the log is the only one to add to it."""
 
+import asyncio
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,11 @@ class Log:
         claim, self._claim = self._claim, None
         self._held.release()
         if claim:
-            await claim.release()
+            try:
+                await claim.release()
+            except asyncio.CancelledError:
+                await claim.release()  # Only waits: whoever cancelled may read or resume the run at once.
+                raise
         if self._failure:
             raise self._failure
 
