@@ -1,7 +1,6 @@
 """The public front: an agent's settings, checked once, and the ways to run it."""
 
 import os
-import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
@@ -14,7 +13,7 @@ from .errors import DefinitionError, UsageError
 from .limits import DEFAULT_LIMITS, Limits, checked
 from .loop import choice, opening
 from .loop.background import WAIT_TYPE, can_wait, wait_tool
-from .loop.budget import priced
+from .loop.budget import check_price
 from .loop.choice import ToolChoice
 from .loop.driver import Driver
 from .loop.journal import Journal
@@ -29,7 +28,6 @@ from .transport.choose import choose
 from .wire.definitions import check_caps
 from .wire.json import JSON, plain
 from .wire.request import Prefix
-from .wire.usage import Bill
 
 Prompt = str | Sequence[Any]
 History = Run[Any] | Sequence[Any]
@@ -79,8 +77,7 @@ class Agent(Generic[OutputT]):
         waits = can_wait(model, transport.platform)
         by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen, waits)
         refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
-        if limits.cost is not None:
-            priced(Bill(model, {}, time.time()))
+        check_price(limits, model)
         follows = transport.platform != "bedrock"
         self._plan = Plan(
             Prefix(model, _system(system), definitions, body, headers, cache=cache, follows=follows),

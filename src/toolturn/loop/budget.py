@@ -113,6 +113,12 @@ def affordable(dollars: Decimal, each: Decimal) -> int:
     return int(min(dollars / each, _PLENTY) if each else _PLENTY)
 
 
+def check_price(limits: Limits, model: str) -> None:
+    """Refuses a cost limit that cannot be kept, before anything is spent or run."""
+    if limits.cost is not None:
+        priced(Bill(model, {}, time.time()))
+
+
 def priced(bill: Bill) -> Decimal:
     dollars = cost([bill])
     if dollars is None:

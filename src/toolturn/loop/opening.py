@@ -1,7 +1,6 @@
 """Gives a driver that holds its run: a new one, or a stored one with decisions. Misuse is refused before any write."""
 
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +11,9 @@ from ..limits import Limits
 from ..threads import in_thread
 from ..tools.call import Decision
 from ..wire.json import JSON
-from ..wire.usage import Bill
 from . import choice
 from .background import declares_wait, wait_tool
-from .budget import priced
+from .budget import check_price
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
 from .facts import Fact, Started
@@ -55,8 +53,8 @@ async def resume(
         raise UsageError("resume takes a Run or its id, and decisions as a dict from call id to decision.")
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
-    if limits and limits.cost is not None:
-        priced(Bill(plan.prefix.model, {}, time.time()))  # Before an approved call runs.
+    if limits:
+        check_price(limits, plan.prefix.model)
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
         log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ..wire.json import JSON, decode, encode
-from ..wire.rules import VERSION
+from ..wire.request import VERSION
 
 _MB = 1024 * 1024
 _OLD_VERSIONS = {"bedrock-2023-05-31": "2023-06-01", "vertex-2023-10-16": "2023-06-01"}

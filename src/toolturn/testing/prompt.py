@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from ..wire.blocks import is_direct
 from ..wire.json import JSON
+from ..wire.request import as_blocks
 
 
 def blocks(content: str | list[JSON] | None) -> list[JSON]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    return as_blocks(content) if content is not None else []
 
 
 def conversation(body: JSON) -> Iterator[tuple[str, str, JSON]]:

@@ -24,6 +24,7 @@ from .blocks import (
     is_setting,
 )
 from .json import JSON, plain
+from .request import as_blocks
 
 __all__ = ["Problem", "check_history"]
 
@@ -68,8 +69,7 @@ def to_plain(messages: Any) -> tuple[list[Any], list[Problem]]:
 
 def blocks_of(message: JSON) -> list[Any]:
     """A message's content as blocks."""
-    content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return as_blocks(message.get("content") or [])
 
 
 def read_turns(messages: list[Any]) -> tuple[list[Turn], list[Problem]]:

@@ -21,8 +21,8 @@ from .definitions import check_caps, check_definition, check_each, check_output_
 from .history import Placed, Turn, all_blocks, check_turns, read_turns
 from .json import JSON
 from .models import Traits, traits
+from .request import VERSION
 
-VERSION = "2026-10-21"
 MAX_IMAGE_BYTES = 10 * 2**20
 
 _REQUIRED: dict[str, type] = {"model": str, "max_tokens": int, "messages": list}
