@@ -1,7 +1,7 @@
 """Measure toolturn, its peers and the floor side by side, and print Markdown tables. Progress goes to stderr.
 
-    python -m bench                      every workload but the other shapes
-    python -m bench --wide               those too
+    python -m bench                      the usual workloads
+    python -m bench --wide               also other shapes, big results, whole processes and ten times the size
     python -m bench short long --only toolturn,floor --repeat 1
     python -m bench.worker --help        one contestant under a profiler
 
@@ -9,66 +9,72 @@ The peers are in bench/requirements.txt.
 """
 
 import argparse
-import resource
 import signal
 import statistics
 import sys
 import time
+import traceback
 from contextlib import ExitStack
 
-from bench import processes, report
-from bench.workloads import PEERS, WIDE, WORKLOADS
+from bench import command, processes, report
+from bench.workloads import EVERYONE, INTERFACES, PEERS, WORKLOADS
 
 CONTESTANTS = list(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contestants))
+WIDE = [workload.name for workload in WORKLOADS.values() if workload.wide]
 
 
 class Failed(Exception):
-    """A worker ended without a figure. It has written its traceback."""
+    """A worker ended without a figure. Unless it was too slow, it has written its traceback."""
 
 
-def read(worker):
-    if line := worker.stdout.readline():
-        return line
-    raise Failed("timed out" if worker.wait() == -signal.SIGALRM else "failed")
+def start(workload, name, url, stack):
+    """A worker that is ready, as a function that has it measure."""
+    worker = stack.enter_context(processes.start("bench.worker", workload.name, name, "--url", url))
+    if not worker.stdout.readline():
+        raise Failed("failed")
+
+    def sample():
+        worker.stdin.write("\n")
+        if line := worker.stdout.readline():
+            return float(line)
+        raise Failed(f"over {workload.cap} s" if worker.wait() == -signal.SIGALRM else "failed")
+
+    return sample
 
 
-def ask(worker):
-    worker.stdin.write("\n")
-    return float(read(worker))
-
-
-def cold(start):
+def cold(workload, name, url):
     """CPU ms of a whole process, from the interpreter's start to its exit."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    with start() as worker:
-        read(worker)
-        ask(worker)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3
+    if name == "toolturn-cli":
+        try:
+            return command.measure(workload, url)
+        except Exception:
+            traceback.print_exc()
+            raise Failed("failed") from None
+    before = processes.children_ms()
+    with ExitStack() as stack:
+        start(workload, name, url, stack)()
+    return processes.children_ms() - before
+
+
+def sampler(workload, name, url, stack):
+    if workload.figure != "cold":
+        return start(workload, name, url, stack)
+    cold(WORKLOADS["cold"], name, url)  # Fills the bytecode and file caches.
+    return lambda: cold(workload, name, url)
 
 
 def measure(workload, contestants, repeat, url):
     """Each contestant's median, or why there is none. Contestants take turns, so that a slow spell falls on all."""
-    samples, failures = {name: [] for name in contestants}, {}
+    samples, failures, samplers, slow = {name: [] for name in contestants}, {}, {}, set()
     with ExitStack() as stack:
-
-        def sampler(name):
-            def start():
-                return processes.start("bench.worker", workload.name, name, "--url", url)
-
-            if workload.figure == "cold":
-                cold(start)  # Fills the bytecode and file caches.
-                return lambda: cold(start)
-            worker = stack.enter_context(start())
-            read(worker)
-            return lambda: ask(worker)
-
-        samplers = {}
         for _ in range(1 if workload.figure == "memory" else repeat):  # A process has only one peak.
-            for name in [name for name in contestants if name not in failures]:
+            for name in [name for name in contestants if name not in failures and name not in slow]:
                 try:
-                    samplers[name] = samplers.get(name) or sampler(name)
+                    samplers[name] = samplers.get(name) or sampler(workload, name, url, stack)
+                    began = time.monotonic()
                     samples[name].append(samplers[name]())
+                    if workload.wide and name.startswith(PEERS) and time.monotonic() - began > report.SLOW:
+                        slow.add(name)
                 except Failed as failure:
                     failures[name] = str(failure)
     for name, figures in samples.items():
@@ -77,10 +83,9 @@ def measure(workload, contestants, repeat, url):
 
 
 def entrants(workload, only):
-    """A workload's own contestants, or those asked for. Any of them can play a workload that is made of runs."""
-    if only and workload.figure not in ("define", "calls"):
-        return only
-    return [name for name in workload.contestants if not only or name in only]
+    """A workload's own contestants, or those asked for. Any interface can play a workload that is open to everyone."""
+    guests = INTERFACES if workload.contestants == EVERYONE else ()
+    return [name for name in only if name in workload.contestants + guests] if only else workload.contestants
 
 
 def main():

@@ -8,17 +8,14 @@ import gzip
 import json
 import os
 import random
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import mean, median
 
-from bench.processes import prepare
+from bench.processes import prepare, timed
 from bench.workloads import KEY, MODEL, prose
-from toolturn import Agent, Approve, DefinitionError, Journal, Limits, Tool, Toolbox, check_history
+from toolturn import Agent, Approve, DefinitionError, Journal, Limits, Tool, check_history
 from toolturn.search import ToolIndex
 from toolturn.testing import FakeAPI, call
 from toolturn.wire.request import Request
@@ -36,18 +33,6 @@ def cpu_ms(work, repeat=3):
 
 def row(what, figure):
     print(f"| {what} | {figure} |", flush=True)
-
-
-def results():
-    reply = {"content": [{"type": "tool_use", "id": "toolu_1", "name": "fetch", "input": {}}]}
-    for megabytes in (5, 50):
-        records = [{"id": n, "note": prose(80)} for n in range(megabytes * 10_000)]
-        for kind, value in (("text", "é" + prose(megabytes * 10**6)), ("records", records)):
-            toolbox = Toolbox([returning(value)])
-            row(
-                f"A result of {megabytes} MB of {kind}",
-                f"{cpu_ms(lambda box=toolbox: box.results_sync(reply)):,.0f} ms",
-            )
 
 
 def returning(value):
@@ -84,20 +69,15 @@ def journals(folder):
         journal.close()
         row(f"A journal of {turns:,} turns: size; resuming", f"{path.stat().st_size / 1e6:.1f} MB; {resuming:.0f} ms")
         row(f"`check_history` on {turns:,} turns", f"{cpu_ms(lambda run=run: check_history(run.messages)):.0f} ms")
-        page = [sys.executable, "-m", "toolturn", "view", run.id, "--journal", path, "-o", folder / "run.html"]
-        row(f"`toolturn view` on {turns:,} turns", f"{child_ms(page):,.0f} ms")
-    row("`toolturn --help`", f"{child_ms([sys.executable, '-m', 'toolturn', '--help']):.0f} ms")
-    row("`toolturn runs`", f"{child_ms([sys.executable, '-m', 'toolturn', 'runs', '--journal', path]):.0f} ms")
-    row('`python -c "import anthropic"`', f"{child_ms([sys.executable, '-c', 'import anthropic']):,.0f} ms")
+        page = ["-m", "toolturn", "view", run.id, "--journal", path, "-o", folder / "run.html"]
+        row(f"`toolturn view` on {turns:,} turns", f"{child_ms(*page):,.0f} ms")
+    row("`toolturn --help`", f"{child_ms('-m', 'toolturn', '--help'):.0f} ms")
+    row("`toolturn runs`", f"{child_ms('-m', 'toolturn', 'runs', '--journal', path):.0f} ms")
+    row('`python -c "import anthropic"`', f"{child_ms('-c', 'import anthropic'):,.0f} ms")
 
 
-def child_ms(command):
-    samples = []
-    for _ in range(3):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run(command, check=True, capture_output=True)
-        samples.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-    return median(samples) * 1000
+def child_ms(*arguments):
+    return median(timed(*arguments)[0] for _ in range(3))
 
 
 def corpus(name):
@@ -153,7 +133,6 @@ def savings(tools):
 if __name__ == "__main__":
     prepare()
     print("| What | Figure |\n| --- | ---: |")
-    results()
     with tempfile.TemporaryDirectory() as scratch:
         journals(Path(scratch))
     if os.environ.get("TOOLTURN_CORPUS"):

@@ -7,15 +7,15 @@ python -m bench.fleet memory    resident memory while prompts go through `map`
 import argparse
 import asyncio
 import json
-import resource
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 
-from bench.processes import prepare, start
+from bench.contestants import bounded
+from bench.processes import peak_mb, prepare, start
+from bench.workloads import KEY, MODEL
 
-MODEL, KEY = "claude-sonnet-5-6", "dummy"
 SYSTEM = "You answer questions about orders. " * 10
 
 
@@ -79,21 +79,20 @@ async def toolturn_map(url, runs, concurrency):
 async def official_runner(url, runs, concurrency, **options):
     import anthropic
 
-    tools, seats = [anthropic.beta_async_tool(get_order)], asyncio.Semaphore(concurrency)
+    tools = [anthropic.beta_async_tool(get_order)]
 
     async def one(number):
         messages = [{"role": "user", "content": prompt(number)}]
-        async with seats:
-            try:  # FakeAPI holds no threads, and asking for one would count as a refusal.
-                await client.beta.messages.tool_runner(
-                    model=MODEL, max_tokens=16_384, system=SYSTEM, tools=tools, messages=messages, thread=False
-                ).until_done()
-            except anthropic.APIError:
-                return False
+        try:  # FakeAPI holds no threads, and asking for one would count as a refusal.
+            await client.beta.messages.tool_runner(
+                model=MODEL, max_tokens=16_384, system=SYSTEM, tools=tools, messages=messages, thread=False
+            ).until_done()
+        except anthropic.APIError:
+            return False
         return True
 
     async with anthropic.AsyncAnthropic(base_url=url, api_key=KEY, **options) as client:
-        return sum(await asyncio.gather(*map(one, range(runs))))
+        return sum(await bounded(one, concurrency)(range(runs)))
 
 
 async def patient_runner(url, runs, concurrency):
@@ -120,14 +119,14 @@ def memory(prompts, journal):
     """Peak resident megabytes after each tenth of the prompts."""
     from toolturn import Agent
 
-    peaks, unit = [], 1e6 if sys.platform == "darwin" else 1e3
+    peaks = []
     with server() as (url, _), tempfile.TemporaryDirectory() as folder:
         agent = Agent(MODEL, base_url=url, api_key=KEY, journal=f"{folder}/runs.db" if journal else None)
         runs = agent.map_sync(map(prompt, range(prompts)), job="bench" if journal else None)
         for count, run in enumerate(runs, 1):
             assert run.output.startswith(f"{run.index} is on its way.")
             if count % (prompts // 10) == 0:
-                peaks.append(round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1))
+                peaks.append(round(peak_mb(), 1))
         if agent.journal:
             agent.journal.close()
     return peaks

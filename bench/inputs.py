@@ -49,6 +49,8 @@ class Tools:
                 return blocking(record_id, limit, note)
 
             function, doc = deep, doc + "    order: The order to file.\n"
+        if self.workload.records:
+            function.__annotations__["return"] = list[dict]
         function.__name__ = function.__qualname__ = name
         function.__doc__ = doc
         return function

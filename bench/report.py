@@ -8,6 +8,8 @@ from pathlib import Path
 
 from bench.workloads import PEERS, TABLES, UNITS
 
+SLOW = 3  # Seconds. In the wide workloads, a peer that takes longer is not measured again.
+
 
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
@@ -22,12 +24,13 @@ def cell(workload, name, row):
         return text
     if workload.figure == "wall":
         return f"{text} (**floor {figures[name] / figures['floor'] - 1:+.1%}**)" if "floor" in figures else text
-    peers = [value for key, value in figures.items() if key.startswith(PEERS)]
+    peers = [value for key, value in figures.items() if key.startswith(PEERS) and not key.endswith("-bare")]
     return f"{text} (**{min(peers) / figures[name]:.2f}x**)" if peers else text
 
 
 def table(workloads, results):
     names = list(dict.fromkeys(name for workload in workloads for name in results[workload.name]))
+    names.sort(key=lambda name: not name.startswith("toolturn"))
     rows = [["workload", "figure", *names], ["---", "---", *["---:"] * len(names)]]
     for w in workloads:
         rows.append([f"{w.name}: {w.about}", UNITS[w.figure], *(cell(w, name, results[w.name]) for name in names)])
@@ -48,9 +51,13 @@ def setting():
 
 
 def markdown(results, repeat):
-    key = f"Medians of {repeat} (memory: one run); less is better. In brackets: the best peer's figure over toolturn's."
+    key = (
+        f"Medians of {repeat}, but one run for memory and for a peer that takes over {SLOW} s in a `--wide` row. "
+        "Less is better. In brackets: the figure of the best peer that finished, over toolturn's. "
+        '"Over N s" means that the whole workload was stopped after that much wall time.'
+    )
     parts = [setting(), key]
     for title, workloads in TABLES.items():
         if measured := [workload for workload in workloads if results.get(workload.name)]:
-            parts += [f"### {title}", table(measured, results)]
+            parts += [f"## {title}", table(measured, results)]
     return "\n\n".join(parts)

@@ -10,7 +10,6 @@ import itertools
 import re
 import sys
 from functools import cache
-from typing import Literal
 
 import msgspec
 
@@ -19,13 +18,13 @@ from bench.workloads import MODEL, WORKLOADS, prose
 SCRIPTS = WORKLOADS | {w.warm_up().name: w.warm_up() for w in WORKLOADS.values()}
 SIGNATURE = "c2lnbmVk" * 50
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\nrequest-id: req_1\r\n\r\n"
-REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+WHOLE = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 _ids = itertools.count()
 
 
 class Request(msgspec.Struct):
-    stream: Literal[True]
     messages: list[msgspec.Raw]
+    stream: bool = False
     tools: list[msgspec.Raw] = []
     thread: dict[str, str] = {}
 
@@ -39,9 +38,8 @@ def require(condition, problem):
         raise ValueError(problem)
 
 
-def place(body):
+def place(request, body):
     """The workload and the turn that a request asks for, once it is checked."""
-    request = msgspec.json.decode(body, type=Request)
     content = msgspec.json.decode(request.messages[-1])["content"]
     if isinstance(content, str) or content[0]["type"] != "tool_result":
         workload, turn = SCRIPTS[text_of(content)], 0
@@ -49,24 +47,43 @@ def place(body):
         _, name, previous, _ = content[0]["tool_use_id"].split("_")
         workload, turn = SCRIPTS[name], int(previous) + 1
         results = {block["tool_use_id"]: text_of(block["content"]) for block in content}
-        require(results == expected(name, turn - 1), f"wrong results: {str(results)[:500]}")
+        wanted = expected(name, turn - 1)
+        require(results.keys() == wanted.keys(), "results are missing")
+        for key, text in results.items():
+            right = carries(text, wanted[key]) if workload.bulk_chars else text == wanted[key]
+            require(right, f"wrong result: {text[:500]}")
+    require(request.stream or workload.concurrency, "the reply must be streamed")
     if request.thread.get("type") != "continue":
         require(len(request.tools) == workload.tools, "tools are missing")
         require(len(request.messages) == 2 * turn + 1, "messages are missing")
         require(not workload.images or body.count(b"image/png") == workload.images, "images are missing")
         require(not workload.thinking_chars or body.count(SIGNATURE.encode()) == turn, "thinking is missing")
-    return workload.name, turn
+    return workload, turn
+
+
+def carries(text, value):
+    """Whether this is all of a big result, or both its ends and its length."""
+    whole = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if len(text) <= 100_000:
+        return text[:10_000] == whole[:10_000] and text[-10_000:] == whole[-10_000:] and str(len(whole)) in text
+    if isinstance(value, str):
+        return text == value
+    return msgspec.json.Decoder().decode_lines(text) in ([value], value)  # Pydantic AI sends a block for each record.
 
 
 @cache
 def expected(name, turn):
     workload = SCRIPTS[name]
-    return {workload.tool_use(turn, index)["id"]: workload.expected(turn, index) for index in range(workload.calls)}
+    return {call["id"]: workload.expected(call) for call in workload.tool_uses(turn)}
 
 
 def chunk(kind, **fields):
     event = b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
     return b"%x\r\n%b\r\n" % (len(event), event)
+
+
+def stop(workload, turn):
+    return {"stop_reason": "tool_use" if turn < workload.turns else "end_turn", "stop_sequence": None}
 
 
 def blocks(workload, turn):
@@ -81,8 +98,7 @@ def blocks(workload, turn):
         signature = {"type": "signature_delta", "signature": SIGNATURE}
         yield {"type": "thinking", "thinking": "", "signature": ""}, [*thoughts, signature]
     yield {"type": "text", "text": ""}, deltas("text_delta", "text", workload.text(turn))
-    for index in range(workload.calls if turn < workload.turns else 0):
-        call = workload.tool_use(turn, index)
+    for call in workload.tool_uses(turn):
         arguments = msgspec.json.encode(call["input"]).decode()
         yield call | {"input": {}}, deltas("input_json_delta", "partial_json", arguments)
 
@@ -97,8 +113,7 @@ def reply(name, turn):
         events.append((chunk("content_block_start", index=index, content_block=block), pause + writing))
         events += [(chunk("content_block_delta", index=index, delta=delta), pause) for delta in deltas]
         events.append((chunk("content_block_stop", index=index), pause))
-    stop = {"stop_reason": "tool_use" if turn < workload.turns else "end_turn", "stop_sequence": None}
-    events.append((chunk("message_delta", delta=stop, usage={"output_tokens": 100}), pause))
+    events.append((chunk("message_delta", delta=stop(workload, turn), usage={"output_tokens": 100}), pause))
     writes, waiting = [], []
     for data, pause in events:
         waiting.append(data)
@@ -108,18 +123,27 @@ def reply(name, turn):
     return [*writes, (b"".join([*waiting, chunk("message_stop"), b"0\r\n\r\n"]), 0)]
 
 
+def whole(status, value):
+    data = msgspec.json.encode(value)
+    return WHOLE % (status, len(data), data)
+
+
 async def answer(body, writer):
     try:
-        writes = reply(*place(body))
+        request = msgspec.json.decode(body, type=Request)
+        workload, turn = place(request, body)
     except (ValueError, LookupError, msgspec.DecodeError) as problem:
         error = {"type": "error", "error": {"type": "invalid_request_error", "message": repr(problem)}}
-        data = msgspec.json.encode(error)
-        writer.write(REFUSAL % (len(data), data))
+        writer.write(whole(b"400 Bad Request", error))
         return
     message = {"id": f"msg_{next(_ids)}", "type": "message", "role": "assistant", "model": MODEL, "content": []}
     message |= {"stop_reason": None, "stop_sequence": None, "usage": {"input_tokens": 1000, "output_tokens": 1}}
+    if not request.stream:
+        content = [{"type": "text", "text": workload.text(turn)}, *workload.tool_uses(turn)]
+        writer.write(whole(b"200 OK", message | stop(workload, turn) | {"content": content}))
+        return
     opening = HEAD + chunk("message_start", message=message)
-    for data, pause in writes:
+    for data, pause in reply(workload.name, turn):
         writer.write(opening + data)
         opening = b""
         if pause:

@@ -1,6 +1,7 @@
 """What is measured. Server and workers derive every reply, input and result from here, so each checks the other."""
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 MODEL = "claude-sonnet-5-6"
 KEY = "dummy"
@@ -8,7 +9,8 @@ KEY = "dummy"
 PEERS = ("anthropic", "pydantic_ai", "langchain")
 EVERYONE = ("toolturn", *PEERS, "floor")
 NO_FLOOR = ("toolturn", *PEERS)
-BEST_PEER = ("toolturn", "anthropic", "floor")  # The others add a minute; `--only` brings them in.
+CALLERS = (*NO_FLOOR, "anthropic-bare")
+COMMANDS = ("toolturn", "toolturn-cli", *PEERS)
 JOURNALS = ("toolturn", "anthropic", "langchain-sqlite")  # The best peer on short and crowd keeps nothing on disk.
 INTERFACES = ("toolturn", "toolturn-run", "toolturn-run_sync", "toolturn-stream_sync", "toolturn-sdk", "anthropic")
 
@@ -28,6 +30,12 @@ def prose(chars):
     return (line * (chars // len(line) + 1))[:chars]
 
 
+@cache
+def bulk(chars, records):
+    """A result of about this size. It is made once, so that making it is not timed."""
+    return [{"id": n, "note": prose(76)} for n in range(chars // 100)] if records else "é" + prose(chars)
+
+
 @dataclass(frozen=True)
 class Workload:
     """A run is `turns` replies of `calls` calls each, then an answer. A figure "a turn" counts the answer too."""
@@ -36,8 +44,11 @@ class Workload:
     about: str
     figure: str = "cpu"
     contestants: tuple[str, ...] = EVERYONE
+    wide: bool = False
+    cap: int = 120  # Wall seconds for one measurement.
     runs: int = 1
     at_once: bool = False
+    concurrency: int = 0  # The prompts are given together, to be run this many at a time.
     tools: int = 10
     turns: int = 3
     calls: int = 2
@@ -45,7 +56,10 @@ class Workload:
     thinking_chars: int = 0
     input_chars: int = 0
     result_chars: int = 0
+    bulk_chars: int = 0  # A result that a client may cut.
+    records: bool = False
     images: int = 0
+    mcp: bool = False
     deep: bool = False
     sync: bool = False
     read_only: bool = False
@@ -58,12 +72,16 @@ class Workload:
     def warm_up(self):
         """The same code paths with the same tools, in little time."""
         small = {"runs": min(self.runs, 5), "turns": min(self.turns, 3), "input_chars": min(self.input_chars, 1000)}
+        small["calls"] = min(self.calls, 64)
         return replace(self, name=f"{self.name}-warm", event_pause=0, call_pause=0, call_seconds=(), **small)
 
     def text(self, turn):
         return f"Reply {turn}. {prose(self.text_chars)}"[: self.text_chars - 1] + "."
 
-    def tool_use(self, turn, index):
+    def tool_uses(self, turn):
+        return [self._tool_use(turn, index) for index in range(self.calls if turn < self.turns else 0)]
+
+    def _tool_use(self, turn, index):
         record_id = f"R-{turn}-{index}"
         arguments = {"record_id": record_id, "limit": 5}
         if self.input_chars:
@@ -76,10 +94,11 @@ class Workload:
         return {"type": "tool_use", "id": f"toolu_{self.name}_{turn}_{index}", "name": name, "input": arguments}
 
     def result(self, name, record_id, note):
+        if self.bulk_chars:
+            return bulk(self.bulk_chars, self.records)
         return f"{name} found {record_id}, with a note of {len(note)} characters.".ljust(self.result_chars, ".")
 
-    def expected(self, turn, index):
-        call = self.tool_use(turn, index)
+    def expected(self, call):
         return self.result(call["name"], call["input"]["record_id"], call["input"].get("note", ""))
 
 
@@ -89,12 +108,16 @@ ORDER = {"due": "2027-03-01", "speed": "express", "lines": [{"quantity": n + 1, 
 
 _SHORT = Workload("short", "10 tools, 3 turns of 2 calls", runs=40)
 _CROWD = Workload("crowd", "200 short runs at once", runs=200, at_once=True)
+_LONG = Workload("long", "100 tools, 150 turns, 2 KB results", tools=100, turns=150, calls=1, result_chars=2000)
+_ONE_CALL = {"turns": 1, "calls": 1}
+_MAP = {"runs": 1000, "concurrency": 16, **_ONE_CALL}
+_wide = partial(Workload, wide=True, cap=30)
 
 TABLES = {
     "Runs": [
         _SHORT,
-        Workload("long", "100 tools, 150 turns, 2 KB results", tools=100, turns=150, calls=1, result_chars=2000),
-        Workload("big-input", "one call of 200 KB", turns=1, calls=1, input_chars=200_000),
+        _LONG,
+        Workload("big-input", "one call of 200 KB", input_chars=200_000, **_ONE_CALL),
         _CROWD,
         Workload(
             "paced",
@@ -105,12 +128,16 @@ TABLES = {
             call_pause=0.15,
             call_seconds=(0.6, 0.45, 0.3, 0.15),
         ),
-        Workload("cold", "new process, one call, one answer", "cold", tools=1, turns=1, calls=1),
-        Workload("memory", "1,000 runs in flight", "memory", BEST_PEER, runs=1000, at_once=True, turns=1, calls=1),
+        Workload("cold", "new process, one call, one answer", "cold", tools=1, **_ONE_CALL),
+        Workload("memory", "1,000 runs in flight", "memory", runs=1000, at_once=True, **_ONE_CALL),
     ],
-    "Tools alone": [
+    "Tools alone (anthropic-bare is a loop over `tool.call`; like the floor, it is left out of the brackets)": [
         Workload("define", "1,000 distinct tools, up to their definitions", "define", NO_FLOOR, tools=1000),
-        Workload("calls", "10,000 calls, 2 a reply: validate, call, make the result", "calls", NO_FLOOR, turns=5000),
+        Workload("calls", "10,000 calls, 2 a reply: validate, call, make the result", "calls", CALLERS, turns=5000),
+        _wide(
+            "calls-sync", "2,000 calls of plain functions", "calls", (*CALLERS, "toolturn-sync"), turns=1000, sync=True
+        ),
+        _wide("calls-64", "6,400 calls, 64 a reply", "calls", CALLERS, turns=100, calls=64),
     ],
     "With a SQLite journal (anthropic keeps none)": [
         replace(_SHORT, name="journal-short", contestants=JOURNALS, journal=True),
@@ -120,14 +147,44 @@ TABLES = {
         replace(_SHORT, name="interfaces", contestants=INTERFACES),
     ],
     "Other shapes": [
-        Workload("sync-tools", "short, with tools that are plain functions", runs=40, sync=True),
-        Workload("trickle", "short, in 3-character deltas that arrive alone", runs=2, delta_chars=3, event_pause=0.001),
-        Workload("images", "4 images of 300 KB in the history, 10 turns", runs=3, turns=10, images=4),
-        Workload("deep", "short, with models nested 6 deep as input", contestants=NO_FLOOR, runs=10, deep=True),
-        Workload("many-calls", "3 turns of 64 calls", runs=3, calls=64),
-        Workload("thinking", "short, with 4 KB of thinking a reply", runs=10, thinking_chars=4000),
-        Workload("huge-input", "one call of 2 MB", turns=1, calls=1, input_chars=2_000_000),
+        _wide("sync-tools", "short, with tools that are plain functions", runs=40, sync=True),
+        _wide("trickle", "short, in 3-character deltas that arrive alone", runs=2, delta_chars=3, event_pause=0.001),
+        _wide("images", "4 images of 300 KB in the history, 10 turns", runs=3, turns=10, images=4),
+        _wide("deep", "short, with models nested 6 deep as input", contestants=NO_FLOOR, runs=10, deep=True),
+        _wide("many-calls", "3 turns of 64 calls", runs=3, calls=64),
+        _wide("thinking", "short, with 4 KB of thinking a reply", runs=10, thinking_chars=4000),
+        _wide(
+            "mcp",
+            "short, with the tools of a stdio MCP server, whose CPU is left out",
+            "cpu",
+            NO_FLOOR,
+            runs=20,
+            mcp=True,
+        ),
+        _wide("map", "1,000 prompts of one call, 16 at a time; the peers need not stream", **_MAP),
+    ],
+    "Whole processes (toolturn-cli is the command, which keeps a journal; the rest are scripts, which keep none)": [
+        _wide("process-run", "`toolturn run`: one call, one answer", "cold", COMMANDS, tools=1, **_ONE_CALL),
+        _wide("process-map", "`toolturn map`: 1,000 prompts of one call, 16 at a time", "cold", COMMANDS, **_MAP),
+    ],
+    "Big results (the peers send a result whole; toolturn cuts it to 100,000 characters, so it does less)": [
+        _wide(
+            f"{kind}-{size}mb",
+            f"one result of {size} MB of {kind}",
+            contestants=NO_FLOOR,
+            bulk_chars=size * 10**6,
+            records=kind == "records",
+            **_ONE_CALL,
+        )
+        for kind in ("text", "records")
+        for size in (5, 50)
+    ],
+    "Ten times the size": [
+        _wide("huge-input", "one call of 2 MB", input_chars=2_000_000, **_ONE_CALL),
+        _wide("huge-crowd", "2,000 short runs at once", runs=2000, at_once=True),
+        _wide("huge-toolset", "short, with 1,000 tools and toolturn's search off", runs=3, tools=1000),
+        _wide("huge-turn", "3 turns of 640 calls", calls=640),
+        replace(_LONG, name="huge-run", about="long, for 1,500 turns", turns=1500, wide=True, cap=30),
     ],
 }
 WORKLOADS = {workload.name: workload for table in TABLES.values() for workload in table}
-WIDE = [workload.name for workload in TABLES["Other shapes"]]

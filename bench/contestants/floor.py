@@ -7,6 +7,7 @@ import aiohttp
 import msgspec
 from msgspec.json import decode, encode
 
+from bench.contestants import bounded
 from bench.workloads import KEY, MODEL
 
 TYPES = {str: "string", int: "integer", float: "number"}
@@ -78,4 +79,4 @@ async def agent(workload, functions, url, variant):
 
     headers = {"x-api-key": KEY, "content-type": "application/json"}
     async with aiohttp.ClientSession(url, headers=headers, connector=aiohttp.TCPConnector(limit=0)) as session:
-        yield ask
+        yield bounded(ask, workload.concurrency) if workload.concurrency else ask

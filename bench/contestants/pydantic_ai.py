@@ -1,7 +1,8 @@
 """Pydantic AI, through `run_stream_events`."""
 
+import asyncio
 from base64 import b64decode
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from pydantic_ai import Agent, BinaryContent, FunctionToolset, RunContext, Tool, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
@@ -23,7 +24,14 @@ def _part(block):
 
 @asynccontextmanager
 async def agent(workload, functions, url, variant):
-    agent, limits = Agent(_model(url), tools=functions), UsageLimits(request_limit=200)
+    options = {"tools": functions}
+    if workload.mcp:
+        from fastmcp.client.transports import StdioTransport
+        from pydantic_ai.mcp import MCPToolset
+
+        options = {"toolsets": [MCPToolset(StdioTransport(functions[0], functions[1:]))]}
+    agent = Agent(_model(url), max_concurrency=workload.concurrency or None, **options)
+    limits = UsageLimits(request_limit=workload.turns + 1)
 
     async def ask(prompt):
         prompt = prompt if isinstance(prompt, str) else [_part(block) for block in prompt]
@@ -32,7 +40,11 @@ async def agent(workload, functions, url, variant):
                 last = event
         return last.result.output
 
-    yield ask
+    async def gather(prompts):
+        return [result.output for result in await asyncio.gather(*map(agent.run, prompts))]
+
+    async with agent if workload.mcp else nullcontext():  # Keeps the connection between runs.
+        yield gather if workload.concurrency else ask
 
 
 def definer(url):
@@ -46,7 +58,7 @@ def definer(url):
     return definitions
 
 
-async def caller(functions, url):
+async def caller(workload, functions, url, variant):
     """`ToolManager.handle_call`, which validates and executes as the agent does, one call after another."""
     context = RunContext(deps=None, model=_model(url), usage=RunUsage())
     manager = await ToolManager(FunctionToolset(functions)).for_run_step(context)
