@@ -81,7 +81,7 @@ async def test_parameters_that_shape_an_answer_stay_out_of_the_summary_request(m
 
 
 async def test_compaction_that_is_refused_gives_way_to_a_summary(make_agent, monkeypatch):
-    monkeypatch.setattr("toolturn.testing.compaction._BETA", "another")
+    monkeypatch.setattr("toolturn.testing.compaction.COMPACTION", "another")
     with FakeAPI(model([*pages(30), "Read."]), context_window=2000) as api:
         run = await make_agent(api, tools=[read]).run("Read.")
     assert (run.output, summaries(api), len(unexpected(api))) == ("Read.", {"api", "text"}, 1)

@@ -7,8 +7,10 @@ import random
 import pytest
 from anthropic.types import Message
 
-from toolturn import UsageError, check_history, repair_history
-from toolturn.wire.repair import UNFINISHED, UNKNOWN, strip_thinking
+from toolturn import UsageError, check_history, repair_history, tool
+from toolturn.testing import FakeAPI, call
+from toolturn.wire.content import strip_thinking
+from toolturn.wire.repair import UNFINISHED, UNKNOWN
 
 
 def text(words="words", **more):
@@ -280,3 +282,14 @@ def test_what_a_declining_model_began_is_dropped():
 def test_the_sdks_parsed_output_is_not_sent_back():
     answer = {"role": "assistant", "content": [{"type": "text", "text": "{}", "parsed_output": {}}]}
     assert repair_history([{"role": "user", "content": "Go"}, answer])[1]["content"] == [{"type": "text", "text": "{}"}]
+
+
+async def test_a_system_message_with_no_content_stays_through_a_run_and_its_summary(make_agent):
+    setting = {"role": "system", "output_config": {"effort": "low"}}
+    history = [ASK, assistant("hi"), setting]
+    script = [call("read")] * 12 + ["Done."]
+    with FakeAPI(script, context_window=2000) as api:
+        agent = make_agent(api, tools=[tool(lambda: "words " * 200, name="read")])
+        run = await agent.run("Go on", history=history)
+    assert api.requests[0]["messages"][:3] == history
+    assert (run.output, run.messages[0]["content"][0]["type"]) == ("Done.", "compaction")

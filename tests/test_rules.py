@@ -112,7 +112,7 @@ def test_data_that_looks_like_a_keyword_is_not_one():
 def test_a_reference_to_a_file_is_not_followed(tmp_path):
     (file := tmp_path / "schema.json").write_text("{}")
     (problem,) = check_tools([tool(schema=shape(x={"$ref": file.as_uri()}))])
-    assert "only references within the schema" in problem.message
+    assert "cannot fetch" in problem.message
 
 
 @pytest.mark.parametrize(("model", "cap"), [(OLD, 20), (NEW, 256)])

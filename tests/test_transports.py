@@ -14,7 +14,7 @@ import pytest
 from conftest import sdk_client
 from pydantic import SecretStr
 
-from toolturn import Agent, APIError, DefinitionError, Limits, UsageError
+from toolturn import Agent, APIError, DefinitionError, Limits, UsageError, tool
 from toolturn.blocking import wait
 from toolturn.testing import FakeAPI, broken, call, error, pause, platforms, raw, reply, thinking
 
@@ -480,3 +480,14 @@ def test_a_process_ends_with_no_warning(ending):
     # In development mode asyncio also reports slow steps, which depend on the machine's load.
     complaints = [line for line in done.stderr.splitlines() if not line.startswith("Executing <")]
     assert (done.returncode, "\n".join(complaints)) == (0, "")
+
+
+@pytest.mark.every_transport
+async def test_only_the_claude_api_takes_more_than_twenty_strict_tools(make_agent):
+    tools = [tool(lambda: None, name=f"tool_{number}", strict=True) for number in range(21)]
+    with FakeAPI([]) as api:
+        if make_agent.kind.endswith(("direct", "anthropic")):
+            assert len(make_agent(api, tools=tools).tools) == 21
+        else:
+            with pytest.raises(DefinitionError, match="Too many strict tools"):
+                make_agent(api, tools=tools)

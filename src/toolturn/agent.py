@@ -12,7 +12,7 @@ from .blocking import wait
 from .errors import DefinitionError, UsageError
 from .limits import DEFAULT_LIMITS, Limits, checked
 from .loop import choice, opening
-from .loop.background import WAIT_TYPE, can_wait, wait_tool
+from .loop.background import WAIT_TYPE, wait_tool
 from .loop.budget import check_price
 from .loop.choice import ToolChoice
 from .loop.driver import Driver
@@ -27,6 +27,7 @@ from .tools.toolbox import ToolLike, collect, refuse_any
 from .transport.choose import choose
 from .wire.definitions import check_caps
 from .wire.json import JSON, plain
+from .wire.models import traits
 from .wire.request import Prefix
 
 Prompt = str | Sequence[Any]
@@ -74,13 +75,14 @@ class Agent(Generic[OutputT]):
         self._settings["tools"] = list(tools or ())
         chosen = choice.parse(tool_choice, by_name, definitions)
         transport = choose(base_url, api_key, client)
-        waits = can_wait(model, transport.platform)
-        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen, waits)
-        refuse_any(check_caps(definitions, model, typed and typed.format and typed.format["schema"]))
+        able = traits(model, transport.platform)
+        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen, able.async_tools)
+        refuse_any(
+            check_caps(definitions, model, typed and typed.format and typed.format["schema"], transport.platform)
+        )
         check_price(limits, model)
-        follows = transport.platform != "bedrock"
         self._plan = Plan(
-            Prefix(model, _system(system), definitions, body, headers, cache=cache, follows=follows),
+            Prefix(model, _system(system), definitions, body, headers, cache=cache, platform=transport.platform),
             by_name,
             chosen,
             typed,

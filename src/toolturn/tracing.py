@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .wire.content import as_blocks, blocks_of
 from .wire.json import JSON, clean, decode, encode
-from .wire.request import as_blocks
 from .wire.usage import Usage
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -70,7 +70,7 @@ class Span:
         if self.captures:
             sent = decode(body)
             self.messages("input.messages", sent["messages"])
-            self.content("system_instructions", list(map(_part, as_blocks(sent.get("system") or []))) or None)
+            self.content("system_instructions", list(map(_part, as_blocks(sent.get("system")))) or None)
 
     def usage(self, usage: Usage) -> None:
         written, read = usage.cache_creation_input_tokens, usage.cache_read_input_tokens
@@ -118,7 +118,7 @@ def _span(trace: Any, name: str, parent: Span | None, attributes: JSON) -> Itera
 
 
 def _message(message: JSON) -> JSON:
-    parts = list(map(_part, as_blocks(message.get("content") or [])))
+    parts = list(map(_part, blocks_of(message)))
     if "usage" not in message:
         return {"role": message["role"], "parts": parts}
     reason = message.get("stop_reason")

@@ -16,12 +16,11 @@ from ..tools.tool import as_tool
 from ..transport.choose import choose
 from ..wire.definitions import check_definition, check_tools
 from ..wire.history import check_history
-from ..wire.json import JSON, clean, decode, encode, plain
+from ..wire.json import JSON, clean, decode, encode, nests_deeper, plain, without
 from ..wire.models import traits
 from ..wire.repair import repair_history
 from ..wire.request import SAMPLING_VERSION, VERSION, Request, with_betas
 from ..wire.rules import check_request
-from ..wire.schemas import nests_deeper
 from ..wire.usage import estimate
 from .files import replacing
 from .review import Entry, Finding, advise, read_entry
@@ -199,7 +198,7 @@ async def _count(transport: Any, model: str, betas: list[str], entries: list[Ent
     headers = {"anthropic-version": VERSION} | (with_betas({}, betas) if betas else {})
 
     async def count(*tools: JSON, attempt: int = 0) -> int:
-        loaded = [{key: value for key, value in tool.items() if key != "defer_loading"} for tool in tools]
+        loaded = [without(tool, "defer_loading") for tool in tools]
         body = {"model": model, "tools": [_BASELINE, *loaded], "messages": [{"role": "user", "content": "."}]}
         try:
             answer = await transport.fetch(Request(encode(body), headers, model, "/v1/messages/count_tokens"), 60)

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from ..agent import Agent
 from ..errors import UsageError
 from ..fleet.job import Placed
+from ..wire.json import without
 from . import report
 from .journals import JournalOption
 from .prompts import read_prompts
@@ -95,7 +96,7 @@ async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int
             async for run in runs:
                 if run.status not in SETTLED:
                     await setup.remember(agent.journal, run.id)  # For `approve` and `resume`.
-                result = {key: value for key, value in report.as_json(run).items() if key != "calls"}
+                result = without(report.as_json(run), "calls")
                 results.add(index := indexes.pop(run.index), result | {"error": run.error})
                 if run.status != "done" and (troubled := troubled + 1) <= SHOWN:
                     steps = [] if run.reason == "max_cost" else report.next_steps(run, agent.journal)

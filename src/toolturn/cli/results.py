@@ -5,19 +5,15 @@ job runs. A row is known by its prompt and by how many rows above have the same 
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import sqlite3
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from ..errors import ToolturnError, UsageError
-from ..wire.json import JSON, decode, encode
+from ..wire.json import JSON, decode, digest, encode
 from .files import replacing
 from .prompts import Row
 from .terminal import say
@@ -48,7 +44,7 @@ class Results:
         db = held.enter_context(contextlib.closing(sqlite3.connect("")))  # On disk, and deleted when closed.
         self._sql = db.executescript(_TABLES).connection.execute
         for index, (prompt, columns) in enumerate(rows):
-            [[last]] = self._sql("SELECT max(repeat) FROM rows WHERE key = ?", [key := _key(prompt)])
+            [[last]] = self._sql("SELECT max(repeat) FROM rows WHERE key = ?", [key := digest(prompt, 32)])
             row = {"index": index, "prompt": prompt, "repeat": 0 if last is None else last + 1, "columns": columns}
             self._sql(
                 "INSERT INTO rows (n, key, repeat, row) VALUES (?,?,?,?)", [index, key, row["repeat"], encode(row)]
@@ -94,7 +90,7 @@ class Results:
         """Give each row its line, and move the answers that are left over to another file."""
         gone, find = 0, "SELECT n FROM rows WHERE key = ? AND repeat = ? AND status NOT IN (?,?)"
         for result in self._scan():
-            if found := self._sql(find, [_key(result["prompt"]), result["repeat"], *SETTLED]).fetchone():
+            if found := self._sql(find, [digest(result["prompt"], 32), result["repeat"], *SETTLED]).fetchone():
                 self._note(found[0], result)
             elif result["status"] in SETTLED:
                 gone += self._sql("INSERT INTO gone VALUES (?)", [encode(result) + b"\n"]).rowcount
@@ -138,8 +134,3 @@ class Results:
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 return None
         raise ToolturnError(f"Another `toolturn map` is writing {self.path}; wait for it, or give another -o.")
-
-
-def _key(prompt: Any) -> bytes:
-    """Whatever the order of a block's keys, as for the job's runs."""
-    return hashlib.sha256(msgspec.json.encode(prompt, order="sorted")).digest()[:16]

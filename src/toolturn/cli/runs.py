@@ -45,7 +45,7 @@ def show(run: RunArgument, journal: JournalOption = None, json: JsonOption = Fal
         out_json(report.as_json(found) | {"messages": found.messages})
         return
     for message in found.messages:
-        out(f"{message['role']}:\n" + _indented(_content(message["content"])) + "\n")
+        out(f"{message['role']}:\n" + _indented(_content(message.get("content", ""))) + "\n")
     out("\n".join([report.summary(found), found.id, *report.next_steps(found, stored)]))
 
 

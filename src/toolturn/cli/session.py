@@ -16,9 +16,9 @@ from rich.text import Text
 
 from ..agent import Agent
 from ..errors import APIError
-from ..loop.conversation import all_text
 from ..loop.run import Run
 from ..tools.call import Approve, Call, Decision, Deny, Retry
+from ..wire.content import all_text
 from . import report
 from .display import Display
 from .target import Setup

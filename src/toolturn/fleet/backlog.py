@@ -19,7 +19,7 @@ class Backlog:
     """Stands before the transport. A run that may have a reply here sends nothing until `collect` has ended."""
 
     def __init__(self, batches: Batches, transport: Sender, purse: Purse | None) -> None:
-        self.platform, self._batches, self._transport, self._purse = transport.platform, batches, transport, purse
+        self._batches, self._transport, self._purse = batches, transport, purse
         self._ledger = dict(batches.ledger)
         self._replies: dict[str, JSON] = {}
         self._failure: APIError | None = None

@@ -243,5 +243,5 @@ def _check(plan: Plan, prompts: Any, concurrency: Any, max_cost: Any, batch: boo
         raise UsageError(f"concurrency must be a whole number above 0, not {concurrency!r}.")
     if max_cost is not None and not (type(max_cost) in (int, float, Decimal) and float(max_cost) >= 0):
         raise UsageError(f"max_cost must be a number of dollars from 0 up, not {max_cost!r}.")
-    if batch and plan.transport.platform != "anthropic":
-        raise UsageError(f"Message Batches are not available on {plan.transport.platform}; leave out batch=True.")
+    if batch and plan.prefix.platform != "anthropic":
+        raise UsageError(f"Message Batches are not available on {plan.prefix.platform}; leave out batch=True.")

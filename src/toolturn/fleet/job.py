@@ -1,11 +1,8 @@
 """A job's progress is its runs in the journal: each one's id is made of the job's name, an index and the prompt."""
 
 import asyncio
-import hashlib
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import msgspec
 
 from ..errors import RunBusy, UsageError
 from ..loop.log import Log, decode_facts, replayed
@@ -14,7 +11,7 @@ from ..loop.purse import Purse
 from ..loop.run import Run
 from ..loop.state import next_tag
 from ..threads import in_thread
-from ..wire.json import decode, plain
+from ..wire.json import decode, digest
 
 if TYPE_CHECKING:
     from ..journal.claim import Claim
@@ -36,7 +33,7 @@ class Job:
             raise UsageError(f"job must be a name, not {name!r}.")
         if not plan.store:
             raise UsageError("A job keeps its progress in the journal. Pass journal= to Agent, or leave out job.")
-        self._plan, self._store, self._name, self._key = plan, plan.store, name, _digest(name)
+        self._plan, self._store, self._name, self._key = plan, plan.store, name, digest(name)
         self._again = False
         self._claim: Claim | None = None
         self.ledger: dict[str, str] = {}
@@ -46,7 +43,7 @@ class Job:
     async def open(self, purse: Purse | None, batch: bool) -> None:
         plan, prefix, key = self._plan, self._plan.prefix, f"job/{self._key}"
         output = plan.output and plan.output.instruction
-        agent = _digest([prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]).encode()
+        agent = digest([prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]).encode()
         stored = await self._store.get(key)
         self._again = stored is not None
         if (stored or await self._store.put(key, agent, replace=False)) != agent:
@@ -86,7 +83,7 @@ class Job:
                 self.reached = max(self.reached, int(entry.id.split("_")[2]) + 1)
 
     def run_id(self, index: int, prompt: Any) -> str:
-        return f"job_{self._key}_{index}_{_digest(prompt)}"
+        return f"job_{self._key}_{index}_{digest(prompt)}"
 
     async def stored(self, run_id: str) -> Run[Any] | None:
         """It is only read, so leaving early cannot cancel its wait."""
@@ -111,7 +108,3 @@ class Job:
 
     async def save_ledger(self, encoded: bytes) -> None:
         await self._store.put(f"job/{self._key}/batches", encoded)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(plain(value), order="sorted")).hexdigest()[:16]

@@ -23,8 +23,6 @@ _seat: ContextVar[_Seat] = ContextVar("seat")
 
 
 class Rounds:
-    platform = "anthropic"
-
     def __init__(self, batches: Batches, concurrency: int, changed: Callable[[], None]) -> None:
         self.batches, self._changed = batches, changed
         self._seats = asyncio.Semaphore(concurrency)

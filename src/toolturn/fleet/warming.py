@@ -14,7 +14,7 @@ LONGEST_WAIT = 10
 
 class Warming:
     def __init__(self, transport: Transport) -> None:
-        self.platform, self._transport = transport.platform, transport
+        self._transport = transport
         self._warm = False
         self._ahead: asyncio.Event | None = None
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .. import tracing
 from ..errors import APIError
+from ..wire.content import strip_thinking
 from ..wire.json import JSON
 from ..wire.request import Request
 from ..wire.usage import Bill, total
@@ -36,7 +37,7 @@ _TOO_LONG = re.compile(r"prompt is too long(?:: (\d+) tokens > (\d+))?")
 class Asker:
     def __init__(self, driver: "Driver") -> None:
         self.driver, self.state, self.plan = driver, driver.state, driver.plan
-        self.requests = Requests(self.plan, self.state)
+        self.requests = Requests(self.plan.prefix, self.state)
         self.overflow: tuple[APIError, int] | None = None
         """The API's refusal of the history as too long, and its count of the tokens."""
 
@@ -76,9 +77,7 @@ class Asker:
         idle = self.driver.limits.idle_seconds
         request = request._replace(tag=next_tag(self.state))
         try:
-            with tracing.span(
-                "chat", request.model, platform=self.plan.transport.platform, model=request.model
-            ) as span:
+            with tracing.span("chat", request.model, platform=self.plan.prefix.platform, model=request.model) as span:
                 try:
                     await self.plan.transport.send(request, listener.reply, idle, self.driver.allowance.seconds_left())
                 finally:
@@ -160,8 +159,6 @@ class Asker:
         self.driver.record(Replied(model, usage, fault=fault, error=str(error) if error else None, window=window))
 
     def _drop_thinking(self, refusal: str) -> bool:
-        from ..wire.repair import strip_thinking
-
         named = _PLACE.search(refusal)
         for place in [(int(named[1]), int(named[2])), (0, 0)] if named else [(0, 0)]:
             if strip_thinking(self.state.messages, place) != self.state.messages:

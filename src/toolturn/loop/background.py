@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..tools.context import Context
 from ..tools.tool import Tool
-from ..wire.json import JSON
-from ..wire.models import traits
-from ..wire.request import as_blocks
+from ..wire.content import blocks_in, blocks_of, is_running, track_server_calls
+from ..wire.json import JSON, without
 from .outbox import quoted
 from .state import has_results, in_background, pending
 
@@ -19,10 +18,6 @@ if TYPE_CHECKING:
 
 WAIT_TYPE = "wait_20261101"
 MAX_WAIT_SECONDS = 600
-
-
-def can_wait(model: str, platform: str) -> bool:
-    return traits(model).async_tools and platform not in ("bedrock", "mantle")
 
 
 def declares_wait(definitions: list[JSON]) -> bool:
@@ -63,10 +58,11 @@ def with_server_calls(messages: list[JSON]) -> Iterator[tuple[JSON, bool]]:
     unresolved: set[str] = set()
     for message in messages:
         yield message, bool(unresolved)
-        for block in as_blocks(message["content"]):
-            if block["type"].endswith("_tool_use"):
-                unresolved.add(block["id"])
-            unresolved.discard(block.get("tool_use_id", ""))
+        track_server_calls(unresolved, blocks_of(message))
+
+
+def has_background_calls(messages: list[JSON]) -> bool:
+    return any(map(is_running, blocks_in(messages)))
 
 
 def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> list[JSON]:
@@ -77,22 +73,18 @@ def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> lis
     mended = []
     for message, in_server_call in with_server_calls(messages):
         blocks = []
-        for block in as_blocks(message["content"]):
+        for block in blocks_of(message):
             if block["type"] == "tool_use":
                 names[block["id"]] = block["name"]
                 ended.discard(block["id"])
             elif block["type"] == "tool_result" and block["tool_use_id"] in ended:
                 late += quoted(block)
                 continue
-            elif (
-                block["type"] == "tool_result"
-                and block.get("status") == "running"
-                and names[block["tool_use_id"]] not in kept
-            ):
+            elif is_running(block) and names[block["tool_use_id"]] not in kept:
                 ended.add(block["tool_use_id"])
-                block = {key: value for key, value in block.items() if key != "status"}
+                block = without(block, "status")
             blocks.append(block)
         if message["role"] == "user" and not in_server_call:  # Else the API takes no text.
             blocks, late = blocks + late, []
-        mended.append(message if blocks == as_blocks(message["content"]) else message | {"content": blocks})
+        mended.append(message if blocks == blocks_of(message) else message | {"content": blocks})
     return [*mended, {"role": "user", "content": late}] if late else mended

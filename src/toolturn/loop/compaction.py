@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 from ..tools.results import to_content
 from ..tools.results.media import Media
+from ..wire.content import as_blocks, blocks_in, blocks_of, strip_thinking, text_block
 from ..wire.json import JSON, encode
-from ..wire.repair import strip_thinking
-from ..wire.request import as_blocks
 from ..wire.usage import estimate
 from .background import with_server_calls
-from .outbox import quoted, without_tool_changes
+from .outbox import QUOTED, quoted, without_tool_changes
 from .state import State
 
 INSTRUCTION = (
@@ -22,7 +21,6 @@ INSTRUCTION = (
     "what is left to do, with the id of each background call that is still running."
 )
 _SHORTEST = 500
-_QUOTED = "Output of background call "
 
 
 def cut(messages: list[JSON], sizes: list[float], room: float) -> int | None:
@@ -40,7 +38,7 @@ def cut(messages: list[JSON], sizes: list[float], room: float) -> int | None:
 def _boundaries(messages: list[JSON]) -> Iterator[int]:
     for index, (message, in_server_call) in enumerate(with_server_calls(messages)):
         before = messages[index - 1]["role"] if index else message["role"]
-        answers = any(block["type"] == "tool_result" for block in as_blocks(message["content"]))
+        answers = any(block["type"] == "tool_result" for block in blocks_of(message))
         if message["role"] not in (before, "system") and not answers and not in_server_call:
             yield index
 
@@ -52,10 +50,10 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
         # Thinking outlives the API's summary only if no message is left out between the two.
         whole = kept == state.messages[count:] and state.messages[count - 1]["role"] != "system"
         return [{"role": "assistant", "content": [summary]}, *(kept if whole else strip_thinking(kept))]
-    opening = [{"type": "text", "text": f"The conversation so far is replaced by this summary of it:\n\n{summary}"}]
+    opening = [text_block(f"The conversation so far is replaced by this summary of it:\n\n{summary}")]
     prompt = state.start.prompt
-    if estimate(encode(prompt)) < room / 10 and not any(message["content"] == prompt for message in kept):
-        opening += [{"type": "text", "text": "The request that you are working on:"}, *as_blocks(prompt)]
+    if estimate(encode(prompt)) < room / 10 and not any(message.get("content") == prompt for message in kept):
+        opening += [text_block("The request that you are working on:"), *as_blocks(prompt)]
     moved, kept = _without_late_results(strip_thinking(kept))
     roles = [message["role"] for message in kept]
     if state.changes_sent and "assistant" in roles and "system" not in roles[: roles.index("assistant")]:
@@ -66,10 +64,10 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
 
 def _without_late_results(messages: list[JSON]) -> tuple[list[JSON], list[JSON]]:
     """A result whose call is summarised away is legal only as text. Gives the text that has no place, and the rest."""
-    calls = {b["id"] for m in messages for b in as_blocks(m["content"]) if b["type"] == "tool_use"}
+    calls = {block["id"] for block in blocks_in(messages) if block["type"] == "tool_use"}
     moved, mended = [], []
     for message, in_server_call in with_server_calls(messages):
-        blocks = as_blocks(message["content"])
+        blocks = blocks_of(message)
         late = [b for b in blocks if b["type"] == "tool_result" and b["tool_use_id"] not in calls]
         rest, text = [block for block in blocks if block not in late], [b for result in late for b in quoted(result)]
         moved += text if in_server_call else []
@@ -90,19 +88,19 @@ def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSO
     def short(block: JSON) -> JSON:
         if lengths.get(id(block), 0) <= size:
             return block
-        parts = as_blocks(block["content"]) if block["type"] == "tool_result" else [block]
+        parts = blocks_of(block) if block["type"] == "tool_result" else [block]
         text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in parts)
         chars = size * len(text) // len(encode(text)) if len(encode(text)) > size else size
         content, _ = to_content(text, chars=chars, media=Media(), call_id="", readable=False)
         return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content or "[cut]")[0]
 
-    return strip_thinking([m | {"content": list(map(short, as_blocks(m["content"])))} for m in messages])
+    return strip_thinking([m | {"content": list(map(short, blocks_of(m)))} for m in messages])
 
 
 def _results(message: JSON) -> Iterator[JSON]:
     """The blocks that hold a tool's output: its result, or a late one in plain blocks."""
     quoting = False
-    for block in as_blocks(message["content"]) if message["role"] == "user" else ():
+    for block in blocks_of(message) if message["role"] == "user" else ():
         if quoting or (block["type"] == "tool_result" and block.get("content")):
             yield block
-        quoting = quoting or block.get("text", "").startswith(_QUOTED)
+        quoting = quoting or block.get("text", "").startswith(QUOTED)

@@ -4,6 +4,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from ..tools.call import not_run
+from ..wire.content import all_text
 from ..wire.json import JSON
 from .facts import CallFinished
 from .outbox import draft, with_late_results
@@ -26,10 +27,6 @@ def conversation(state: State) -> list[JSON]:
     if not content:
         return list(state.messages)
     return with_late_results(state.messages, content) or [*state.messages, {"role": "user", "content": content}]
-
-
-def all_text(content: list[JSON]) -> str:
-    return "".join(block["text"] for block in content if block["type"] == "text")
 
 
 def final_text(content: list[JSON]) -> str:

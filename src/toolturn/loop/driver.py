@@ -63,9 +63,7 @@ class Driver:
         return Run(self.log, self.plan.output, self.state)
 
     async def drive(self) -> None:
-        with tracing.span(
-            "invoke_agent", "", platform=self.plan.transport.platform, model=self.plan.prefix.model
-        ) as span:
+        with tracing.span("invoke_agent", "", platform=self.plan.prefix.platform, model=self.plan.prefix.model) as span:
             self.calls.span, billed = span, len(self.state.bills)
             try:
                 await self._drive()

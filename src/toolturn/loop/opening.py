@@ -10,15 +10,15 @@ from ..errors import DefinitionError, UsageError
 from ..limits import Limits
 from ..threads import in_thread
 from ..tools.call import Decision
-from ..wire.json import JSON
+from ..wire.json import without
 from . import choice
-from .background import declares_wait, wait_tool
+from .background import declares_wait, has_background_calls, wait_tool
 from .budget import check_price
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
 from .facts import Fact, Started
 from .log import Log, decode_facts, is_stored, replayed
-from .past import content_of, has_background_calls, past
+from .past import content_of, past
 from .plan import Plan
 from .run import Run
 from .state import State, apply, replay
@@ -74,15 +74,11 @@ def started(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> Started:
     if "history" in before and not declares_wait(tools) and has_background_calls(before["history"]):
         tools = [*tools, wait_tool().definition]  # The API wants it for as long as such calls are in the history.
     if chosen and chosen["type"] == "tool":  # The model cannot be made to call a tool that it has not been shown.
-        tools = [_loaded(tool) if tool.get("name") == chosen["name"] else tool for tool in tools]
+        tools = [without(tool, "defer_loading") if tool.get("name") == chosen["name"] else tool for tool in tools]
     instruction = plan.output.instruction if plan.output else None
     key = os.urandom(16).hex()
     before |= {"system": prefix.system, "tools": tools, "tool_choice": chosen, "instruction": instruction}
     return Started(key, prefix.model, **before)
-
-
-def _loaded(definition: JSON) -> JSON:
-    return {key: value for key, value in definition.items() if key != "defer_loading"}
 
 
 async def _claim(store: Any, id: str, *, create: bool) -> Log:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import UsageError
+from ..wire.content import strip_thinking, text_block
 from ..wire.json import JSON, plain
-from ..wire.request import MAX_MARKERS, as_blocks, markers
-from .background import as_ordinary_calls, can_wait
+from ..wire.markers import MAX_MARKERS, lifetimes, surplus
+from .background import as_ordinary_calls
 from .conversation import conversation
 from .log import wholes
 from .outbox import without_tool_changes
@@ -23,7 +24,7 @@ def content_of(prompt: Any) -> str | list[JSON]:
     except TypeError as error:
         raise UsageError(f"The prompt must be text or a list of content blocks: {error}.") from None
     blocks = content if isinstance(content, list) else [content]
-    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    blocks = [text_block(block) if isinstance(block, str) else block for block in blocks]
     if any(isinstance(block, dict) and "role" in block for block in blocks):
         raise UsageError("The prompt holds messages. Pass those as history=, and the new content as the prompt.")
     if not all(isinstance(block, dict) and "type" in block for block in blocks):
@@ -61,19 +62,14 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
     else:
         mended = repair_history([*messages, *asked])
         fields |= {"history": _for_plan(mended, plan), "holds_prompt": True}
-    lifetimes = list(markers(fields["history"] + (asked if legal else [])))
-    too_many = len(lifetimes) + len(plan.prefix.markers) - MAX_MARKERS
-    # A long-lived marker may not follow a short-lived one.
-    too_early = [n + 1 for n, ttl in enumerate(lifetimes) if ttl != "1h" and "1h" in lifetimes[n:]]
-    return fields | {"markers_dropped": max(0, too_many, *too_early)}
+    marked = list(lifetimes(fields["history"] + (asked if legal else [])))
+    return fields | {"markers_dropped": surplus(marked, MAX_MARKERS - len(plan.prefix.markers))}
 
 
 def _for_plan(messages: list[JSON], plan: Plan) -> list[JSON]:
-    from ..wire.repair import strip_thinking
-
     fitted = _for_tools(messages, plan.prefix.tools)
     names = {each.get("name") for each in plan.prefix.tools}
-    fitted = as_ordinary_calls(fitted, names if can_wait(plan.prefix.model, plan.transport.platform) else set())
+    fitted = as_ordinary_calls(fitted, names if plan.prefix.traits.async_tools else set())
     # Thinking is bound to all that came before it.
     changed = (index for index, (old, new) in enumerate(zip(messages, fitted, strict=False)) if old != new)
     return strip_thinking(fitted, (next(changed, len(fitted)), 0))
@@ -95,11 +91,8 @@ def _for_tools(messages: list[JSON], definitions: list[JSON]) -> list[JSON]:
         return block
 
     return [
-        message if isinstance(message["content"], str) else message | {"content": list(map(fitted, message["content"]))}
+        message | {"content": list(map(fitted, message["content"]))}
+        if type(message.get("content")) is list
+        else message
         for message in without_tool_changes(messages)
     ]
-
-
-def has_background_calls(messages: list[JSON]) -> bool:
-    blocks = (block for message in messages for block in as_blocks(message["content"]))
-    return any(block["type"] == "tool_result" and block.get("status") == "running" for block in blocks)

@@ -1,26 +1,20 @@
 """The requests of one run, built from its state. Each message is encoded once."""
 
-from ..wire.blocks import is_direct
-from ..wire.json import JSON, encode
-from ..wire.request import Request, as_blocks, markers, with_betas
+from ..wire.betas import COMPACTION, INLINE_TOOLS, TOOL_REFERENCES
+from ..wire.content import blocks_of, is_direct
+from ..wire.json import JSON, encode, without
+from ..wire.markers import lifetimes
+from ..wire.request import Prefix, Request, with_betas
 from ..wire.usage import context_tokens, estimate
 from . import choice
 from .facts import Replied
 from .outbox import is_tool_change
-from .plan import Plan
 from .state import State
-from .toolchanges import BY_REFERENCE
-
-COMPACTION_BETA = "compact-2026-09-04"
-_INLINE_BETA = "inline-tools-2026-09-15"
-_REFERENCES_BETA = "mid-conversation-tool-changes-2026-07-01"
-_REPLY_ONLY = ("context_management", "stop_sequences")
 
 
 class Requests:
-    def __init__(self, plan: Plan, state: State) -> None:
-        self.state, self.plan = state, plan
-        self.prefix = plan.prefix
+    def __init__(self, prefix: Prefix, state: State) -> None:
+        self.state, self.prefix = state, prefix
         self.encoded: list[bytes] = []
         self.sizes: list[int] = []
         """About how many tokens each message takes in the prompt."""
@@ -44,21 +38,21 @@ class Requests:
         for message in state.messages[len(self.encoded) :]:
             self.encoded.append(encoded := encode(message))
             self.sizes.append(self._size(message, encoded))
-            if state.last and message["content"] is state.last.content and (count := _context_after(state.last)):
+            if state.last and message.get("content") is state.last.content and (count := _context_after(state.last)):
                 self.tokens, self.measured = count, True
                 continue
             self.tokens += self.sizes[-1]
             if b'"cache_control"' in encoded:
-                self._marked += markers([message])
+                self._marked += lifetimes([message])
             if message["role"] != "user":
                 self._note_betas(message)
 
     def _size(self, message: JSON, encoded: bytes) -> int:
         """Results for calls from code go to that code, and the model does not read them."""
         if message["role"] == "assistant":
-            self._from_code = {block.get("id", "") for block in as_blocks(message["content"]) if not is_direct(block)}
+            self._from_code = {block.get("id", "") for block in blocks_of(message) if not is_direct(block)}
         elif self._from_code:
-            encoded = encode([b for b in as_blocks(message["content"]) if b.get("tool_use_id") not in self._from_code])
+            encoded = encode([b for b in blocks_of(message) if b.get("tool_use_id") not in self._from_code])
         return estimate(encoded)
 
     def next(self, max_tokens: int, forcing: bool) -> Request:
@@ -82,21 +76,21 @@ class Requests:
 
     def summary(self, count: int, fields: JSON, last: JSON | None) -> Request:
         """For a summary of the first `count` messages, without the parameters that shape an answer."""
-        params = {name: value for name, value in self.prefix.params.items() if name not in _REPLY_ONLY}
-        config = {key: value for key, value in params.pop("output_config", {}).items() if key != "format"}
+        params = without(self.prefix.params, "context_management", "stop_sequences")
+        config = without(params.pop("output_config", {}), "format")
         prefix = self.prefix.replace(params=params | ({"output_config": config} if config else {}))
         while self.state.messages[count - 1]["role"] == "system":
             count -= 1
         messages = self.encoded[:count] + ([encode(last)] if last else [])
         request = self._with_betas(prefix.request(messages, fields, self._marked))
-        return request if last else request._replace(headers=with_betas(request.headers, [COMPACTION_BETA]))
+        return request if last else request._replace(headers=with_betas(request.headers, [COMPACTION]))
 
     def _note_betas(self, message: JSON) -> None:
-        content = message["content"]
+        content = blocks_of(message)
         if is_tool_change(message):
-            self._betas[_REFERENCES_BETA if self.plan.transport.platform in BY_REFERENCE else _INLINE_BETA] = None
-        elif isinstance(content, list) and content[0]["type"] == "compaction" and content[0].get("signature"):
-            self._betas[COMPACTION_BETA] = None
+            self._betas[INLINE_TOOLS if self.prefix.traits.inline_tools else TOOL_REFERENCES] = None
+        elif content and content[0]["type"] == "compaction" and content[0].get("signature"):
+            self._betas[COMPACTION] = None
 
     def _with_betas(self, request: Request) -> Request:
         return request._replace(headers=with_betas(request.headers, list(self._betas))) if self._betas else request

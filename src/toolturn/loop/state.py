@@ -14,8 +14,9 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from ..tools.call import Call, not_run
+from ..wire.content import blocks_in, strip_thinking, text_block, track_server_calls
 from ..wire.json import JSON, encode
-from ..wire.request import as_blocks, without_markers
+from ..wire.markers import without_markers
 from ..wire.usage import Bill
 from . import facts as f
 from .facts import Ending, Fact
@@ -147,7 +148,7 @@ def _said(state: State, fact: f.Said) -> None:
 
 
 def _queue(state: State, text: str) -> None:
-    state.queued.append({"type": "text", "text": text})
+    state.queued.append(text_block(text))
 
 
 def _asked(state: State, fact: f.Asked) -> None:
@@ -203,10 +204,7 @@ def _enter(state: State, fact: f.Replied) -> None:
             state.calls[call.id], state.open[call.id] = call, None
             if why := fact.barred.get(call.id):
                 _call_finished(state, f.CallFinished(call.id, "not_run", not_run(call, why).content, at=fact.at))
-        elif block["type"].endswith("_tool_use"):
-            state.server_calls.add(block["id"])
-        else:
-            state.server_calls.discard(block.get("tool_use_id", ""))
+    track_server_calls(state.server_calls, fact.content)
     if fact.ending and fact.ending.status == "done":
         state.server_calls.clear()
 
@@ -262,8 +260,6 @@ def _decided(state: State, fact: f.Decided) -> None:
 
 
 def _thinking_dropped(state: State, fact: f.ThinkingDropped) -> None:
-    from ..wire.repair import strip_thinking
-
     state.messages = strip_thinking(state.messages, fact.place)
 
 
@@ -272,7 +268,7 @@ def _compacted(state: State, fact: f.Compacted) -> None:
     state.changes_sent = sum(len(message["content"]) for message in fact.messages if is_tool_change(message))
     state.last = state.last and replace(state.last, usage={})  # Its count of the context no longer holds.
     state.faults.pop("summary", None)
-    kept = {block.get("id") for message in fact.messages for block in as_blocks(message["content"])}
+    kept = {block.get("id") for block in blocks_in(fact.messages)}
     state.orphans = {id for id in (*state.open, *state.news) if state.calls[id].tool_use_id not in kept}
 
 

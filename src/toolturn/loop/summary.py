@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from ..wire.content import all_text
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
 from . import compaction
-from .conversation import all_text
+from .background import has_background_calls
 from .facts import Compacted, Ending, Replied
 from .listener import Listener
-from .past import has_background_calls
 from .verdict import billed_model
 
 if TYPE_CHECKING:
@@ -80,7 +80,6 @@ def _api_compacts(asker: "Asker") -> bool:
     edits = (prefix.params.get("context_management") or {}).get("edits", ())
     return (
         prefix.traits.compaction
-        and plan.transport.platform not in ("bedrock", "mantle")
         and "compaction" not in plan.refused
         and not asker.state.faults.get("summary")
         and not any(str(edit.get("type")).startswith("compact") for edit in edits)

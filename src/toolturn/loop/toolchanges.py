@@ -5,16 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..tools.tool import Tool, as_tool
-from ..wire.json import JSON
+from ..wire.json import JSON, without
 from .background import WAIT_TYPE
 from .facts import Said, ToolsChanged
 from .state import State
 
 if TYPE_CHECKING:
     from .driver import Driver
-
-BY_REFERENCE = ("bedrock", "mantle", "vertex")
-"""The platforms where an added tool must be declared in `tools`. Deferred, it stays out of the prefix."""
 
 
 def add(driver: "Driver", functions: Iterable[Any]) -> dict[str, Tool[..., Any]]:
@@ -44,7 +41,7 @@ def _announce(driver: "Driver", name: str, definition: JSON | None) -> None:
         driver.record(Said(f"The tool {name} is now available."))
     elif definition is None:
         driver.record(ToolsChanged(name, True, reference))
-    elif driver.plan.transport.platform in BY_REFERENCE:
+    elif not driver.plan.prefix.traits.inline_tools:  # Deferred, it stays out of the prefix.
         deferred = {"defer_loading": True} if driver.state.tools else {}  # The API wants one tool that is not.
         driver.record(ToolsChanged(name, True, reference, definition | deferred))
     else:
@@ -76,7 +73,7 @@ def definitions(state: State, changes: int | None = None) -> dict[str, JSON]:
 
 
 def _bare(definition: JSON) -> JSON:
-    return {key: value for key, value in definition.items() if key not in ("defer_loading", "cache_control")}
+    return without(definition, "defer_loading", "cache_control")
 
 
 def _block(kind: str, name: str) -> JSON:

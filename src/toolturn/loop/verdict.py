@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
 from ..tools.vetting import log
-from ..wire.blocks import THINKING, declined
+from ..wire.blocks import CALL_ID
+from ..wire.content import THINKING, declined, is_server_call, open_server_calls
 from ..wire.json import JSON
 from ..wire.stream import Reply
 from . import choice
@@ -76,15 +77,11 @@ class _Case:
     def bar_all(self, why: str) -> None:
         self.barred = dict.fromkeys(self.calls, why)
 
-    def open_server_calls(self) -> list[JSON]:
-        answered = {block.get("tool_use_id") for block in self.content}
-        return [b for b in self.content if b["type"].endswith("_tool_use") and b["id"] not in answered]
-
     def meets_choice(self) -> bool:
         """Only a call that can run counts."""
         declared = [str(tool.get("name") or tool.get("type")).split("_toolset_")[0] for tool in self.state.tools]
         names = [call.get("toolset_name") or call["name"] for id, call in self.calls.items() if id not in self.barred]
-        served = [block["name"] for block in self.content if block["type"].endswith("_tool_use")]
+        served = [block["name"] for block in self.content if is_server_call(block)]
         return choice.met(self.state.start.tool_choice or {}, [name for name in names if name in declared] + served)
 
     def drop(self, blocks: list[JSON]) -> None:
@@ -115,30 +112,25 @@ def judge(state: State, reply: Reply, model: str, output: "Output[Any] | None", 
 
 def _tidy(case: _Case, reply: Reply) -> None:
     """Keep what may be echoed, and give each call an id of its own."""
-    blocks, state = reply.content, case.state
-    void = declined(blocks)
+    state, void = case.state, declined(reply.content)
     seen: dict[str, list[JSON]] = {}
-    for index, block in enumerate(blocks):
-        kind = block["type"]
-        if index in void or (kind == "text" and not block["text"]):
+    # The API's ids that a result could be taken to answer: those of calls whose results are still to come.
+    in_use = {state.calls[id].tool_use_id for id in (*state.open, *state.news)}
+    for index, block in enumerate(reply.content):
+        if index in void or (block["type"] == "text" and not block["text"]):
             continue
-        if kind == "tool_use":
-            twins = seen.setdefault(block["id"], [])
-            if block in twins:  # One call, sent twice.
+        if block["type"] == "tool_use":
+            if block in seen.setdefault(block["id"], []):  # One call, sent twice.
                 continue
-            twins.append(block)
+            seen[block["id"]].append(block)
             id = call_id(block["id"], state.calls, case.calls)
-            running = any(state.calls[other].tool_use_id == block["id"] for other in (*state.open, *state.news))
-            if len(twins) > 1 or running or not id.startswith(block["id"] or " ") or _used(case, block["id"]):
+            if block["id"] in in_use or not CALL_ID.fullmatch(block["id"]):
                 block = block | {"id": id}
+            in_use.add(block["id"])
             case.calls[id] = block
             if index in reply.invalid:
                 case.barred[id] = f"its input is not valid JSON: {reply.invalid[index]}. Make the call again."
         case.content.append(block)
-
-
-def _used(case: _Case, id: str) -> bool:
-    return id in case.calls and case.calls[id]["id"] == id
 
 
 def _trim(case: _Case) -> None:
@@ -155,7 +147,7 @@ def _says_nothing(content: list[JSON]) -> bool:
 
 def _tool_use(case: _Case) -> None:
     if not case.calls:
-        if case.open_server_calls():
+        if open_server_calls(case.content):
             _pause(case)
         else:
             case.fault("empty", note="Your reply stopped for a tool call but held none. Make the call, or answer.")
@@ -177,7 +169,7 @@ def _answer(case: _Case) -> None:
     if case.calls:
         case.bar_all(f"the reply ended with stop reason {case.message['stop_reason']}. Make the call again.")
         case.fault("stray_calls")
-    elif case.open_server_calls():
+    elif open_server_calls(case.content):
         _pause(case)
     elif state.forcing and not case.meets_choice():
         _unmet_choice(case)
@@ -221,7 +213,7 @@ def _server_timeout(case: _Case) -> None:
 
 
 def _max_tokens(case: _Case) -> None:
-    cut_server_calls = case.open_server_calls()
+    cut_server_calls = open_server_calls(case.content)
     if _token(case):
         _pause(case)
     elif not (case.calls or cut_server_calls):
@@ -236,7 +228,7 @@ def _max_tokens(case: _Case) -> None:
 
 
 def _window_full(case: _Case) -> None:
-    case.drop(case.open_server_calls())
+    case.drop(open_server_calls(case.content))
     case.bar_all("the reply was cut off, as the context window is full.")
     case.facts["ending"] = Ending("limit", "model_context_window_exceeded")
 

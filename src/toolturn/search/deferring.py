@@ -11,7 +11,7 @@ from ..tools.results.blocks import Blocks
 from ..tools.tool import Tool
 from ..tools.vetting import log
 from ..wire.definitions import is_custom
-from ..wire.json import JSON
+from ..wire.json import JSON, without
 from ..wire.models import traits
 from .index import ToolIndex
 from .text import spaced
@@ -40,7 +40,7 @@ def defer(
             sent.append(definition | {"defer_loading": True})
             hidden.append(name)
         else:
-            sent.append({key: value for key, value in definition.items() if key != "defer_loading"})
+            sent.append(without(definition, "defer_loading"))
     if served or not hidden:
         return tools, sent
     name, taken = "search_tools", {definition.get("name") for definition in definitions}

@@ -7,15 +7,16 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from ..wire.blocks import TOOL_CHANGES, Problem
-from ..wire.json import JSON
+from ..wire.betas import COMPACTION
+from ..wire.blocks import Problem
+from ..wire.content import TOOL_CHANGES, is_running, open_server_calls
+from ..wire.json import JSON, digest
 from ..wire.models import traits
 from . import signatures
 from .prompt import conversation
 from .script import Reply, reply
 from .usage import tokens
 
-_BETA = "compact-2026-09-04"
 _SIGNATURE = re.compile(r"fake\.(?P<content>\w+)\.(?P<tool_changes>\w+)\.(?P<before>\w+)\.(?P<after>\w+)")
 
 
@@ -28,21 +29,21 @@ class Prefix(signatures.Prefix):
     """The chain's latest link."""
 
     def _content(self) -> str:
-        unread, digest = self._unread, self._hash.hexdigest()[:16]
+        unread, so_far = self._unread, self._hash.hexdigest()[:16]
         for role, block in unread:
-            self.before = self.before or (role and digest)
+            self.before = self.before or (role and so_far)
             signed = _signature(block)
-            if signed and signed["before"] == digest:
+            if signed and signed["before"] == so_far:
                 link = signed["after"]
             else:
                 self._unread = [(role, block)]
-                if (link := super()._content()) == digest:
+                if (link := super()._content()) == so_far:
                     continue
             # A chain of digests, as a running hash could not be taken up again from a signature.
             self._hash, self.after = hashlib.sha256(link.encode()), link
-            digest = self._hash.hexdigest()[:16]
+            so_far = self._hash.hexdigest()[:16]
         self._unread = []
-        return digest
+        return so_far
 
     def summary(self, body: JSON, input_tokens: int) -> Reply:
         blocks = [block for _, role, block in conversation(body) if role]
@@ -52,7 +53,7 @@ class Prefix(signatures.Prefix):
         if changes := [c for b in blocks for c in b.get("tool_changes") or [b] if c["type"] in TOOL_CHANGES]:
             block["tool_changes"] = changes
         self._content()
-        digests = [signatures._digest(block.get(field)) for field in ("content", "tool_changes")]
+        digests = [digest(block.get(field)) for field in ("content", "tool_changes")]
         block["signature"] = ".".join(["fake", *digests, self.before, self.after])
         billed = {"type": "compaction", "input_tokens": input_tokens, "output_tokens": tokens(block)}
         usage = {"input_tokens": 0, "output_tokens": 0, "iterations": [billed]}
@@ -71,21 +72,21 @@ def check_compaction(body: JSON, betas: list[str]) -> Iterator[Problem]:
     for index, (path, block) in enumerate(blocks):
         if block["type"] != "compaction" or not block.get("signature"):
             continue
-        if _BETA not in betas:
-            yield Problem(path, f"a signed `compaction` block needs the beta `{_BETA}`")
+        if COMPACTION not in betas:
+            yield Problem(path, f"a signed `compaction` block needs the beta `{COMPACTION}`")
         if index:
             yield Problem(path, "the `compaction` block must be the first block", "compaction_block_misplaced")
         if any(edit["type"].startswith("compact_") for edit in (body.get("context_management") or {}).get("edits", ())):
             yield Problem(path, "a signed `compaction` block cannot be sent with a compaction edit")
         signed = _signature(block)
         for field in ("content", "tool_changes"):
-            if signed and signed[field] != signatures._digest(block.get(field) or None):
+            if signed and signed[field] != digest(block.get(field) or None):
                 yield Problem(path, f"`{field}` is not as it was returned", f"compaction_{field}_mismatch")
 
 
 def _check_parameter(body: JSON, blocks: list[JSON], betas: list[str]) -> Iterator[Problem]:
-    if _BETA not in betas:
-        yield Problem("compaction", f"this parameter needs the beta `{_BETA}`")
+    if COMPACTION not in betas:
+        yield Problem("compaction", f"this parameter needs the beta `{COMPACTION}`")
     if not isinstance(body["compaction"], dict) or body["compaction"].get("type") != "summarize":
         yield Problem("compaction.type", "Input should be 'summarize'")
     if (model := traits(body["model"])).claude and not model.compaction:
@@ -95,9 +96,8 @@ def _check_parameter(body: JSON, blocks: list[JSON], betas: list[str]) -> Iterat
         "`stop_sequences`": body.get("stop_sequences"),
         "`output_config.format`": (body.get("output_config") or {}).get("format"),
         "a forced `tool_choice`": (body.get("tool_choice") or {}).get("type") in ("any", "tool"),
-        "a running or late result": any(b["type"] == "tool_result" and b.get("status") == "running" for b in blocks),
+        "a running or late result": any(map(is_running, blocks)),
     }
     yield from (Problem("compaction", f"cannot be combined with {name}") for name, given in excluded.items() if given)
-    answered = {block.get("tool_use_id") for block in blocks}
-    if any(block["type"].endswith("_tool_use") and block["id"] not in answered for block in blocks):
+    if open_server_calls(blocks):
         yield Problem("messages", "the last `assistant` turn is not finished", "compaction_incomplete_turn")

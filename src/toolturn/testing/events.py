@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..wire.json import JSON, encode
+from ..wire.json import JSON, encode, without
 from .script import Call, Pause
 
 _DELTA_CHARS = 20
@@ -12,7 +12,7 @@ _EARLY_USAGE = ("cache_creation", "service_tier", "inference_geo")
 
 
 def opening(message: JSON) -> JSON:
-    usage = {name: value for name, value in message["usage"].items() if name not in _LATE_USAGE}
+    usage = without(message["usage"], *_LATE_USAGE)
     usage["output_tokens"] = min(1, usage["output_tokens"])
     unknown_yet = {name: None for name in _STOP_FIELDS if name in message}
     return {"type": "message_start", "message": message | unknown_yet | {"content": [], "usage": usage}}
@@ -41,7 +41,7 @@ def content(message: JSON, scripted: Sequence[JSON | Call | Pause]) -> Iterator[
 
 def closing(message: JSON) -> list[JSON]:
     delta = {name: message[name] for name in _STOP_FIELDS if name in message}
-    usage = {name: value for name, value in message["usage"].items() if name not in _EARLY_USAGE}
+    usage = without(message["usage"], *_EARLY_USAGE)
     edits = {name: message[name] for name in ("context_management",) if name in message}
     return [{"type": "message_delta", "delta": delta, "usage": usage, **edits}, {"type": "message_stop"}]
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..tools.arguments import compile_schema
 from ..tools.schemas.drafts import read
 from ..tools.schemas.root import merged
-from ..wire.json import JSON
+from ..wire.json import JSON, without
 from ..wire.schemas import MAX_DEPTH, item_schema, resolve, types_of
 
 FULL_DEPTH = 4
@@ -62,7 +62,7 @@ class _Search:
         for keyword in ("$ref", "allOf", "anyOf", "oneOf", "if"):
             if keyword in node:
                 used = ("if", "then", "else") if keyword == "if" else (keyword,)
-                rest = {key: value for key, value in node.items() if key not in used}
+                rest = without(node, *used)
                 for parts in self._ways(keyword, node, depth):
                     yield from self._guesses(_joined(rest, parts), depth)
                 return

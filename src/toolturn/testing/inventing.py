@@ -10,9 +10,9 @@ from typing import Any
 from ..errors import ToolError, UsageError
 from ..loop.decisions import inner_plan
 from ..tools.tool import Tool, as_tool
+from ..wire.content import blocks_in
 from ..wire.json import JSON, encode
 from .examples import examples
-from .prompt import blocks
 from .replaying import Agent
 from .script import Step, call
 
@@ -63,7 +63,7 @@ def _called(messages: list[JSON]) -> set[str]:
     """The tools called so far. Raises if one crashed."""
     calls: dict[str, JSON] = {}
     crashes = []
-    for block in (block for message in messages for block in blocks(message["content"])):
+    for block in blocks_in(messages):
         if block["type"] == "tool_use":
             calls[block["id"]] = block
         elif block.get("is_error") and (crash := _CRASH.search(str(block.get("content")))):

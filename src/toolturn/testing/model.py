@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import threading
 
+from ..wire.content import blocks_of
 from ..wire.json import JSON, decode
 from ..wire.models import traits
 from ..wire.rules import check_request
 from .compaction import Prefix, check_compaction
 from .platforms import Request
-from .prompt import blocks, conversation
+from .prompt import conversation
 from .script import Call, Error, Pause, Reply, error
 from .usage import Cache, positions, tokens
 
@@ -105,7 +106,7 @@ def _with_max_tokens(body: JSON) -> JSON:
 
 
 def _last_text(message: JSON) -> str:
-    texts = (block["text"].strip() for block in reversed(blocks(message["content"])) if block["type"] == "text")
+    texts = (block["text"].strip() for block in reversed(blocks_of(message)) if block["type"] == "text")
     return next(filter(None, texts), "")
 
 

@@ -2,22 +2,17 @@
 
 from collections.abc import Iterator
 
-from ..wire.blocks import is_direct
+from ..wire.content import as_blocks, blocks_of, is_direct
 from ..wire.json import JSON
-from ..wire.request import as_blocks
-
-
-def blocks(content: str | list[JSON] | None) -> list[JSON]:
-    return as_blocks(content) if content is not None else []
 
 
 def conversation(body: JSON) -> Iterator[tuple[str, str, JSON]]:
     """The path, role and block of all that follows the tools: the system prompt, then the messages."""
-    for block in blocks(body.get("system")):
+    for block in as_blocks(body.get("system")):
         yield "system", "", block
     from_code = set()
     for i, message in enumerate(body["messages"]):
-        for j, block in enumerate(blocks(message["content"])):
+        for j, block in enumerate(blocks_of(message)):
             if not is_direct(block):
                 from_code.add(block.get("id"))
             elif block.get("type") == "tool_result" and block.get("tool_use_id") in from_code:
@@ -34,5 +29,5 @@ def bare(block: JSON) -> JSON:
     """The block without what the model does not see: cache markers and fields that are null."""
     seen = {name: value for name, value in block.items() if value is not None and name != "cache_control"}
     if block.get("type") == "tool_result":
-        seen["content"] = [bare(part) for part in blocks(block.get("content"))]
+        seen["content"] = [bare(part) for part in blocks_of(block)]
     return seen

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
+from ..wire.content import text_block
 from ..wire.json import JSON, encode, plain
 
 How = Literal["error", "drop", "eof", "stall", "malformed", "html"]
@@ -140,7 +141,7 @@ def _block(block: object) -> JSON | Call | Pause:
     if isinstance(block, Call | Pause):
         return block
     if isinstance(block, str):
-        return {"type": "text", "text": block}
+        return text_block(block)
     if (isinstance(block, dict) and "type" in block) or hasattr(block, "model_dump"):
         copy: JSON = plain(block)
         return copy

@@ -8,15 +8,15 @@ import re
 
 import msgspec
 
-from ..wire.json import JSON, encode
+from ..wire.betas import THINKING_BINDING
+from ..wire.content import THINKING, declined
+from ..wire.json import JSON, digest
 from ..wire.models import traits
 from .prompt import bare, conversation, loaded_tools
 from .script import Error, error
 
 _SIGNATURE = re.compile(r"fake\.(?P<text>\w+)\.(?P<prefix>\w+)\.(?P<previous>\w*)")
 _NAME = re.compile(rb'"(?:tool_)?name":"([^"]+)"')
-_THINKING = ("thinking", "redacted_thinking")
-_DROP_BETA = "thinking-binding-controls-2026-08-01"
 _MODIFIED = (
     "`thinking` or `redacted_thinking` blocks in the latest assistant message cannot be modified. "
     "These blocks must remain as they were in the original response."
@@ -27,10 +27,6 @@ _UNBOUND = (
 )
 
 _sorted = msgspec.json.Encoder(order="sorted").encode
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(encode(value)).hexdigest()[:16]
 
 
 class Prefix:
@@ -48,17 +44,17 @@ class Prefix:
     def _read(self, body: JSON, betas: list[str]) -> None:
         binds = traits(body["model"]).binds_prefix
         binding = (body.get("thinking") or {}).get("block_binding")
-        drops = _DROP_BETA in betas and binding == {"prefix_mismatch_behavior": "drop_block"}
+        drops = THINKING_BINDING in betas and binding == {"prefix_mismatch_behavior": "drop_block"}
         for path, role, block in conversation(body):
-            if block["type"] not in _THINKING:
+            if block["type"] not in THINKING:
                 self._unread.append((role, block))
             elif not (signed := _SIGNATURE.fullmatch(block.get("signature") or "")):
                 continue
-            elif signed["text"] != _digest(block.get("thinking")):
+            elif signed["text"] != digest(block.get("thinking")):
                 self.refusal = self.refusal or error(400, message=f"{path}: {_MODIFIED}")
             # With no thinking before it, a block may have followed any: thinking can be left out from the front.
             elif not binds or (signed["prefix"] == self._content() and self._previous in ("", signed["previous"])):
-                self._previous = _digest(signed[0])
+                self._previous = digest(signed[0])
             elif drops:
                 self.dropped.append({"type": "thinking_dropped", "path": path, "reason": "prefix_binding_mismatch"})
             else:
@@ -66,16 +62,13 @@ class Prefix:
 
     def sign(self, content: list[JSON]) -> None:
         """Signs, in place, each thinking block that has no signature."""
-        handover = max((i for i, block in enumerate(content) if block["type"] == "fallback"), default=0)
-        answered = {block.get("tool_use_id") for block in content}
+        void = declined(content)
         for i, block in enumerate(content):
-            kind = block["type"]
-            unpaired = kind.endswith("tool_use") and block["id"] not in answered
-            echoed = i >= handover or not (unpaired or kind in (*_THINKING, "connector_text"))
+            kind, echoed = block["type"], i not in void
             if kind == "thinking" and "signature" not in block:
-                block["signature"] = f"fake.{_digest(block['thinking'])}.{self._content()}.{self._previous}"
-                self._previous = _digest(block["signature"]) if echoed else self._previous
-            elif echoed and kind not in _THINKING:
+                block["signature"] = f"fake.{digest(block['thinking'])}.{self._content()}.{self._previous}"
+                self._previous = digest(block["signature"]) if echoed else self._previous
+            elif echoed and kind not in THINKING:
                 self._unread.append(("assistant", block))
 
     def _content(self) -> str:

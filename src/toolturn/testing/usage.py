@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..wire.content import blocks_of
 from ..wire.json import JSON, encode
 from ..wire.models import traits
-from .prompt import bare, blocks, conversation, loaded_tools
+from .prompt import bare, conversation, loaded_tools
 
 _IMAGE_TOKENS = 1_600  # An image is billed by its area, which the API caps, and not by its bytes.
 _LOOKBACK = 20
@@ -18,7 +19,7 @@ def tokens(block: JSON, deferred: Mapping[str, JSON] | None = None) -> int:
         case "image":
             return _IMAGE_TOKENS
         case "tool_result":
-            return 10 + sum(tokens(part, deferred) for part in blocks(block.get("content")))
+            return 10 + sum(tokens(part, deferred) for part in blocks_of(block))
         case "text" | "thinking" as kind:
             return len(encode(block.get(kind))) // 4 + 1
     return len(encode(block)) // 4 + 1

@@ -27,8 +27,6 @@ _LINGER_SECONDS = 0.25
 class Sender(Protocol):
     """What the loop needs of a transport."""
 
-    platform: str
-
     async def send(self, request: Request, reply: Reply, idle: float, patience: float = math.inf) -> None:
         """`patience`: how many seconds the request may be held back for rate limits."""
 

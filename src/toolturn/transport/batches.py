@@ -6,7 +6,6 @@ made, so that after a restart the same request collects the reply that was paid 
 
 import asyncio
 import contextlib
-import hashlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -14,11 +13,9 @@ from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import msgspec
-
 from ..errors import APIError, ToolturnError
 from ..wire.failures import broken, from_event
-from ..wire.json import JSON, decode, encode
+from ..wire.json import JSON, decode, digest, encode, without
 from ..wire.request import Request
 from ..wire.stream import Reply
 from .base import Transport
@@ -207,8 +204,7 @@ class Batches:
 
 def custom_id(request: Request) -> str:
     """It covers the question, so no reply is taken for another's."""
-    question = {key: value for key, value in decode(request.body).items() if key not in _BESIDE_THE_QUESTION}
-    return f"{request.tag}-{hashlib.sha256(msgspec.json.encode(question, order='sorted')).hexdigest()[:12]}"
+    return f"{request.tag}-{digest(without(decode(request.body), *_BESIDE_THE_QUESTION), 12)}"
 
 
 def tag_of(custom_id: str) -> str:

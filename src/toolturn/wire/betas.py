@@ -6,6 +6,11 @@ from typing import Any
 from .json import JSON
 from .models import Traits
 
+COMPACTION = "compact-2026-09-04"
+INLINE_TOOLS = "inline-tools-2026-09-15"
+TOOL_REFERENCES = "mid-conversation-tool-changes-2026-07-01"
+THINKING_BINDING = "thinking-binding-controls-2026-08-01"
+
 _OF_PARAMETER = {
     "billing_policy": "user-profiles-billing-2026-10-01",
     "fallbacks": "server-side-fallback-2026-07-01",
@@ -43,7 +48,7 @@ def _needed(params: JSON, tools: list[JSON], model: Traits) -> Iterator[str | No
         yield "fast-mode-2026-02-01"
     yield _OF_DISPLAY.get(str(_field(params.get("thinking"), "display")))
     if _field(params.get("thinking"), "block_binding") is not None:
-        yield "thinking-binding-controls-2026-08-01"
+        yield THINKING_BINDING
     if _field(params.get("output_config"), "task_budget"):
         yield "task-budgets-2026-03-13"
 

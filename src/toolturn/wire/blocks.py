@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .content import THINKING, TOOL_CHANGES, is_error, is_server_result
 from .json import JSON
 
 CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
-THINKING = ("thinking", "redacted_thinking")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
-TOOL_CHANGES = ("tool_addition", "tool_removal")
 MESSAGE_FIELDS = {
     "user": ("role", "content"),
     "assistant": ("role", "content"),
@@ -59,36 +58,6 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
-
-
-def is_server_result(block: JSON) -> bool:
-    return bool(block["type"].endswith("_tool_result"))
-
-
-def is_error(result: JSON) -> bool:
-    return result.get("is_error") is True or result.get("status") == "failed"
-
-
-def is_direct(call: JSON) -> bool:
-    """Whether the model made the call itself, not from code execution."""
-    caller = call.get("caller")
-    return not isinstance(caller, dict) or caller.get("type") == "direct"
-
-
-def declined(blocks: list[JSON]) -> set[int]:
-    """The places of what a model began before it handed over at a `fallback` block. They may not be sent back."""
-    handover = max((index for index, block in enumerate(blocks) if block["type"] == "fallback"), default=0)
-    answered = [block.get("tool_use_id") for block in blocks[:handover]]
-    return {
-        index
-        for index, block in enumerate(blocks[:handover])
-        if block["type"] in (*THINKING, "connector_text", "tool_use")
-        or (block["type"] in SERVER_CALLS and block["id"] not in answered)
-    }
-
-
-def is_blank(blocks: list[JSON]) -> bool:
-    return all(block["type"] == "text" and not block["text"].strip() for block in blocks)
 
 
 def check_fields(value: Any, path: str, required: dict[str, type]) -> list[Problem]:
@@ -186,27 +155,3 @@ def _check_result(result: JSON, path: str) -> Iterator[Problem]:
         for kind in SOLITARY:
             if kind in kinds and len(kinds) > 1:
                 yield Problem(path, f"`{kind}` blocks cannot be mixed with other content")
-
-
-def is_marker(marker: Any) -> bool:
-    return isinstance(marker, dict) and marker.get("type") == "ephemeral" and marker.get("ttl", "5m") in ("5m", "1h")
-
-
-def check_markers(holders: list[tuple[str, JSON]]) -> Iterator[Problem]:
-    """The cache breakpoints of these tools, blocks or request, given with their paths in prefix order."""
-    marked = [
-        (f"{path}.cache_control".lstrip("."), holder["cache_control"])
-        for path, holder in holders
-        if holder.get("cache_control") is not None
-    ]
-    short_seen = False
-    for path, marker in marked:
-        if not is_marker(marker):
-            yield Problem(path, "Input should be {type: 'ephemeral'}, with an optional ttl of '5m' or '1h'")
-        elif marker.get("ttl") != "1h":
-            short_seen = True
-        elif short_seen:
-            message = "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block"
-            yield Problem(f"{path}.ttl", message)
-    if len(marked) > 4:
-        yield Problem(marked[4][0], f"A maximum of 4 blocks with cache_control may be provided. Found {len(marked)}.")

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from .blocks import Problem, check_fields
-from .json import JSON, decode, encode
-from .models import traits
+from .json import JSON, decode, encode, without
+from .models import Traits, traits
 from .strict import count_parameters, is_recursive, outside_subset
 
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
@@ -49,7 +49,9 @@ def check_definition(tool: Any, path: str) -> list[Problem]:
     return [Problem(path + problem.path, problem.message) for problem in _verdict(encode(tool))]
 
 
-def check_caps(tools: list[JSON], model: str | None, output_schema: JSON | None = None) -> list[Problem]:
+def check_caps(
+    tools: list[JSON], model: str | None, output_schema: JSON | None = None, platform: str = "anthropic"
+) -> list[Problem]:
     """The rules that span tools or options. Cheap: no schema is compiled."""
     placed = [(f"tools.{index}", tool) for index, tool in enumerate(tools) if isinstance(tool, dict)]
     problems = []
@@ -69,12 +71,13 @@ def check_caps(tools: list[JSON], model: str | None, output_schema: JSON | None 
     if deferred > MAX_DEFERRED:
         message = f"At most {MAX_DEFERRED} tools may be deferred. Found {deferred}."
         problems.append(Problem("tools", message, "available_tools_limit_exceeded"))
-    return [*problems, *_check_strict_caps([tool for _, tool in placed if tool.get("strict")], model, output_schema)]
+    strict = [tool for _, tool in placed if tool.get("strict")]
+    return [*problems, *_check_strict_caps(strict, traits(model or "", platform), output_schema)]
 
 
-def _check_strict_caps(strict: list[JSON], model: str | None, output_schema: JSON | None) -> Iterator[Problem]:
+def _check_strict_caps(strict: list[JSON], model: Traits, output_schema: JSON | None) -> Iterator[Problem]:
     # Without a Claude model to go by, only what every model refuses is a problem.
-    wide = model is None or not traits(model).claude or traits(model).wide_strict
+    wide = not model.claude or model.wide_strict
     if len(strict) > (cap := 256 if wide else 20):
         yield Problem("tools", f"Too many strict tools ({len(strict)}). The maximum supported is {cap}.")
     if wide:
@@ -143,9 +146,8 @@ def _check_schema(schema: JSON, path: str, strict: bool, examples: list[Any]) ->
     import jsonschema_rs
 
     # The API reads every schema as 2020-12, whichever draft it declares.
-    undeclared = {key: value for key, value in schema.items() if key != "$schema"}
     try:
-        validator = jsonschema_rs.Draft202012Validator(undeclared, retriever=_no_retrieval)
+        validator = jsonschema_rs.Draft202012Validator(without(schema, "$schema"), offline=True)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         yield Problem(path, f"{_INVALID}: {_first_line(error)}")
         return
@@ -154,10 +156,6 @@ def _check_schema(schema: JSON, path: str, strict: bool, examples: list[Any]) ->
     for index, example in enumerate(examples):
         if mismatch := next(validator.iter_errors(example), None):
             yield Problem(f".input_examples.{index}", f"Example does not match input_schema: {_first_line(mismatch)}")
-
-
-def _no_retrieval(uri: str) -> Any:
-    raise ValueError("only references within the schema are supported")
 
 
 def _first_line(error: Exception) -> str:

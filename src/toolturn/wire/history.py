@@ -7,26 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .blocks import (
-    MESSAGE_FIELDS,
-    SERVER_CALLS,
-    THINKING,
-    TOOL_CHANGES,
-    Problem,
-    check_block,
-    check_envelope,
-    check_form,
-    check_markers,
-    declined,
-    is_blank,
-    is_direct,
-    is_server_result,
-    is_setting,
-)
+from .blocks import MESSAGE_FIELDS, SERVER_CALLS, Problem, check_block, check_envelope, check_form, is_setting
+from .content import THINKING, TOOL_CHANGES, blocks_of, declined, is_blank, is_direct, is_server_result
 from .json import JSON, plain
-from .request import as_blocks
-
-__all__ = ["Problem", "check_history"]
+from .markers import check_markers
 
 MAX_MESSAGES = 100_000
 
@@ -65,11 +49,6 @@ def to_plain(messages: Any) -> tuple[list[Any], list[Problem]]:
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             problems.append(Problem(f"messages.{index}", f"Input is not JSON: {error}"))
     return copy, problems
-
-
-def blocks_of(message: JSON) -> list[Any]:
-    """A message's content as blocks."""
-    return as_blocks(message.get("content") or [])
 
 
 def read_turns(messages: list[Any]) -> tuple[list[Turn], list[Problem]]:

@@ -1,5 +1,6 @@
 """JSON in and out. Whatever is encoded here is valid UTF-8, as the API demands."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -53,3 +54,21 @@ def clean(text: str) -> str:
 def plain(value: Any) -> Any:
     """A deep copy made of JSON types only, with SDK objects turned into dicts."""
     return decode(encode(value))
+
+
+def without(fields: JSON, *keys: str) -> JSON:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
+def digest(value: Any, length: int = 16) -> str:
+    """The same in every process, and whatever the order of keys. Journals hold these."""
+    return hashlib.sha256(msgspec.json.encode(plain(value), order="sorted")).hexdigest()[:length]
+
+
+def nests_deeper(value: Any, limit: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        if not (level := [child for each in children for child in each if type(child) in (dict, list)]):
+            return False
+    return any(level)

@@ -1,7 +1,7 @@
-"""What each model accepts. A name that is not in the table is given the benefit of the doubt: its 400s correct us."""
+"""What each model accepts, on each platform. A name that is not in the table gets the benefit of the doubt."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 _NAME = re.compile(
@@ -36,23 +36,31 @@ class Traits:
     fast_is_beta: bool = False
     """Needs a beta for `speed: "fast"`."""
     wide_strict: bool = False
-    """Takes 256 strict tools and has no caps on their parameters (on the Claude API only)."""
+    """Takes 256 strict tools and has no caps on their parameters."""
+    inline_tools: bool = True
+    """Takes a tool's definition in a system message. Elsewhere an added tool must be declared in `tools`."""
+    automatic_cache: bool = True
+    """Takes a top-level `cache_control`."""
     max_tokens: int | None = None
     context_window: int | None = None
 
 
 @lru_cache(maxsize=256)
-def traits(model: str) -> Traits:
-    """The traits of a model, by its name on any platform."""
-    name = _NAME.search(model.lower())
-    if not name:
-        return Traits(claude="claude" in model)
+def traits(model: str, platform: str = "anthropic") -> Traits:
+    """`model` is its name on any platform. `platform` is as a transport gives it."""
+    on_aws = platform in ("bedrock", "mantle")
+    served = Traits(
+        "claude" in model, inline_tools=not on_aws and platform != "vertex", automatic_cache=platform != "bedrock"
+    )
+    if not (name := _NAME.search(model.lower())):
+        return served
     family = name["family"] or name["old_family"]
     version = int(name["major"] or name["old_major"]), int(name["minor"] or name["old_minor"] or 0)
     frontier = family in ("fable", "mythos")
     binds_prefix = version >= ((5, 1) if frontier else (5, 5))
     listed = version <= _NEWEST.get(family, (0, 0))
-    return Traits(
+    return replace(
+        served,
         claude=True,
         forcing=not (listed and binds_prefix and family != "haiku"),
         sampling=version <= (4, 6),
@@ -60,11 +68,11 @@ def traits(model: str) -> Traits:
         budget_thinking=version < (4, 7),
         binds_prefix=binds_prefix,
         system_role=version >= (4, 8) and (family, version) != ("sonnet", (5, 0)),
-        async_tools=version >= (4, 8),
-        compaction=version >= (4, 6),
+        async_tools=version >= (4, 8) and not on_aws,
+        compaction=version >= (4, 6) and not on_aws,
         tool_search=version >= (4, 5),
         fast_is_beta=version <= (5, 0),
-        wide_strict=family in ("opus", "sonnet") and version >= (5, 6),
+        wide_strict=family in ("opus", "sonnet") and version >= (5, 6) and platform == "anthropic",
         max_tokens=_max_tokens(family, version),
         context_window=1_000_000 if version >= (4, 6) else 200_000,
     )

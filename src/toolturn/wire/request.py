@@ -4,23 +4,22 @@ Two cache markers are added, as far as the user's own leave room among the four:
 end, and one after the tools and system prompt, which other runs share. Neither changes a message in the history.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import DefinitionError
 from .betas import missing
-from .json import JSON, decode, encode
+from .content import as_blocks, blocks_of
+from .json import JSON, decode, encode, without
+from .markers import MARKER, MAX_MARKERS, lifetimes, with_marker
 from .models import traits
 from .usage import estimate
 
 VERSION = "2026-10-21"
 SAMPLING_VERSION = "2023-06-01"
 DEFAULT_MAX_TOKENS = 16_384
-MAX_MARKERS = 4
 
 _SAMPLING = ("temperature", "top_p", "top_k")
-_MARKER = {"type": "ephemeral"}
-_UNMARKABLE = ("thinking", "redacted_thinking", "fallback")
 # These are sent with each request, since the loop may change them.
 _VARYING = ("max_tokens", "container", "resumption")
 
@@ -47,12 +46,11 @@ class Prefix:
         headers: dict[str, str],
         *,
         cache: bool,
-        follows: bool,
+        platform: str,
     ) -> None:
-        """`follows`: whether the platform takes a top-level `cache_control`."""
         self.model, self.system, self.tools, self.params = model, system, tools, params
-        self.traits = traits(model)
-        self.cache, self.follows = cache, follows
+        self.traits = traits(model, platform)
+        self.cache, self.platform = cache, platform
         self.headers = {"anthropic-version": self._version()} | headers
         if betas := missing(headers.get("anthropic-beta", "").split(","), params, tools, self.traits):
             self.headers = with_betas(self.headers, betas)
@@ -60,7 +58,7 @@ class Prefix:
         self.thinking_budget: int = thinking.get("budget_tokens", 0) if thinking.get("type") == "enabled" else 0
         room = DEFAULT_MAX_TOKENS + (self.thinking_budget if self.thinking_budget >= DEFAULT_MAX_TOKENS else 0)
         self.max_tokens: int = params.get("max_tokens", min(room, self.traits.max_tokens or room))
-        self.markers = [*markers(tools), *markers(system), *markers([params])]
+        self.markers = [*lifetimes(tools), *lifetimes(system), *lifetimes([params])]
         if len(self.markers) > MAX_MARKERS:
             raise DefinitionError(f"The API takes {MAX_MARKERS} cache_control markers, not {len(self.markers)}.")
         self.runs_code = any("code_execution" in f"{tool.get('type')} {tool.get('allowed_callers')}" for tool in tools)
@@ -68,7 +66,7 @@ class Prefix:
         self._heads: dict[str | None, bytes] = {}
 
     def replace(self, **changes: Any) -> "Prefix":
-        kept = {key: getattr(self, key) for key in ("system", "tools", "params", "headers", "cache", "follows")}
+        kept = {key: getattr(self, key) for key in ("system", "tools", "params", "headers", "cache", "platform")}
         return Prefix(self.model, **kept | changes)
 
     def request(self, messages: Sequence[bytes], fields: JSON, marked: Sequence[str] = ()) -> Request:
@@ -76,12 +74,12 @@ class Prefix:
         free = MAX_MARKERS - len(self.markers) - len(marked) if self.cache else 0
         if free > 0 and "cache_control" not in self.params and not (marked and _ends_marked(messages[-1])):
             free -= 1
-            if self.follows:
-                fields = fields | {"cache_control": _MARKER}
+            if self.traits.automatic_cache:
+                fields = fields | {"cache_control": MARKER}
             else:
                 messages = [*messages[:-1], _mark_end(messages[-1])]
         # A long-lived marker may not come after a short-lived one.
-        ttl = None if free <= 0 else "1h" if "1h" in marked or "1h" in markers([self.params]) else "5m"
+        ttl = None if free <= 0 else "1h" if "1h" in marked or "1h" in lifetimes([self.params]) else "5m"
         parts = [b","] * (2 * len(messages) + 1)  # One join, since a history with images is megabytes to copy.
         parts[1::2] = messages
         parts[0], parts[-1] = b'%b,%b,"messages":[' % (self.head(ttl), encode(fields)[1:-1]), b"]}"
@@ -90,12 +88,12 @@ class Prefix:
     def head(self, ttl: str | None = "5m") -> bytes:
         if ttl not in self._heads:
             system, tools = self.system, self.tools
-            marker = _MARKER if ttl == "5m" else {**_MARKER, "ttl": ttl}
+            marker = MARKER if ttl == "5m" else {**MARKER, "ttl": ttl}
             if ttl and system:
-                system = _marked(as_blocks(system), marker)
+                system = with_marker(as_blocks(system), marker)
             elif ttl:
-                tools = _marked(tools, marker)
-            fixed = {key: value for key, value in self.params.items() if key not in _VARYING}
+                tools = with_marker(tools, marker)
+            fixed = without(self.params, *_VARYING)
             prompt = {key: value for key, value in (("tools", tools), ("system", system)) if value}
             self._heads[ttl] = encode({"model": self.model, "stream": True} | fixed | prompt)[:-1]
         return self._heads[ttl]
@@ -115,45 +113,10 @@ def with_betas(headers: dict[str, str], betas: Sequence[str]) -> dict[str, str]:
     return headers | {"anthropic-beta": ",".join(dict.fromkeys(filter(None, [*given.split(","), *betas])))}
 
 
-def as_blocks(content: str | list[JSON]) -> list[JSON]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def markers(items: Any) -> Iterator[str]:
-    """The lifetime of each `cache_control` in these tools, blocks or messages."""
-    for item in items if isinstance(items, list) else ():
-        if isinstance(item, dict):
-            yield from markers(item.get("content"))
-            if marker := item.get("cache_control"):
-                yield marker.get("ttl", "5m")
-
-
-def without_markers(items: list[JSON], count: int) -> list[JSON]:
-    """A copy of these messages or blocks that lacks their first `count` markers."""
-    copied = []
-    for item in items:
-        if count and (inner := len(list(markers(item.get("content"))))):
-            item = item | {"content": without_markers(item["content"], count)}
-            count = max(0, count - inner)
-        if count and item.get("cache_control"):
-            item, count = {key: value for key, value in item.items() if key != "cache_control"}, count - 1
-        copied.append(item)
-    return copied
-
-
-def _marked(blocks: list[JSON], marker: JSON) -> list[JSON]:
-    for index in reversed(range(len(blocks))):
-        block = blocks[index]
-        if not block.get("defer_loading") and block.get("type") not in _UNMARKABLE:
-            own = {"cache_control": block.get("cache_control") or marker}
-            return [*blocks[:index], block | own, *blocks[index + 1 :]]
-    return blocks
-
-
 def _ends_marked(message: bytes) -> bool:
-    return b'"cache_control"' in message and any(markers(as_blocks(decode(message)["content"])[-1:]))
+    return b'"cache_control"' in message and any(lifetimes(blocks_of(decode(message))[-1:]))
 
 
 def _mark_end(encoded: bytes) -> bytes:
     message = decode(encoded)
-    return encode(message | {"content": _marked(as_blocks(message["content"]), _MARKER)})
+    return encode(message | {"content": with_marker(blocks_of(message))})

@@ -6,20 +6,12 @@ A model that is not Claude is held only to the rules that do not depend on the m
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .blocks import (
-    SERVER_CALLS,
-    TOOL_CHANGES,
-    Problem,
-    check_block,
-    check_fields,
-    check_form,
-    check_markers,
-    is_direct,
-    is_server_result,
-)
+from .blocks import SERVER_CALLS, Problem, check_block, check_fields, check_form
+from .content import TOOL_CHANGES, is_direct, is_running, is_server_result
 from .definitions import check_caps, check_definition, check_each, check_output_schema, from_code, is_custom
 from .history import Placed, Turn, all_blocks, check_turns, read_turns
 from .json import JSON
+from .markers import check_markers
 from .models import Traits, traits
 from .request import VERSION
 
@@ -179,7 +171,7 @@ def _check_async(blocks: list[Placed], named: dict[str, JSON], model: Traits) ->
     for path, block in blocks:
         if block.get("type") == "tool_use":
             names[str(block.get("id"))] = str(block.get("name"))
-        elif block.get("type") == "tool_result" and block.get("status") == "running":
+        elif is_running(block):
             name = names.get(str(block.get("tool_use_id")))
             if not waits:
                 yield Problem(path, "a request with a running or late result needs an entry for the wait tool")

@@ -117,16 +117,3 @@ def types_of(schema: JSON) -> list[str]:
 def item_schema(schema: JSON, index: int) -> Any:
     first = schema.get("prefixItems", ())
     return first[index] if index < len(first) else schema.get("items", True)
-
-
-def levels(value: Any) -> Iterator[list[Any]]:
-    """The values at each depth of a JSON value."""
-    level = [value]
-    while level:
-        yield level
-        parents = [item for item in level if isinstance(item, dict | list)]
-        level = [child for item in parents for child in (item.values() if isinstance(item, dict) else item)]
-
-
-def nests_deeper(value: Any, limit: int) -> bool:
-    return any(depth > limit for depth, _ in enumerate(levels(value)))

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import msgspec
 
 from ..errors import APIError
+from .content import text_block
 from .failures import broken, from_event
-from .json import JSON, clean, decode
+from .json import JSON, clean, decode, nests_deeper
 from .shapes import check_block, check_whole, checked_usage
 
 MAX_BYTES = 512 << 20
@@ -181,7 +182,7 @@ class Reply:
         token = ((self.message.get("stop_details") or {}).get("resumption") or {}).get("token")
         for index in self._incomplete:
             if token or self.content[index]["type"] != "text":  # With no token, no later reply repeats the text.
-                self.content[index] = {"type": "text", "text": ""}  # Never echoed; the indexes stay as they are.
+                self.content[index] = text_block("")  # Never echoed; the indexes stay as they are.
         self.whole = True
 
     def _whole_message(self, event: JSON) -> None:
@@ -217,24 +218,10 @@ def _input(text: str, opening: Any) -> tuple[JSON, str | None]:
         value = decode(clean(text)) if text and not text.isspace() else opening
         if not isinstance(value, dict):
             return {}, "it is not a JSON object"
-        if (not text or text.count("{") + text.count("[") > MAX_DEPTH) and _too_deep(value):
+        if (not text or text.count("{") + text.count("[") > MAX_DEPTH) and nests_deeper(value, MAX_DEPTH):
             raise RecursionError
     except ValueError as error:
         return {}, str(error)
     except RecursionError:
         return {}, f"it is nested more than {MAX_DEPTH} levels deep"
     return value, None
-
-
-def _too_deep(value: JSON) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if type(node) is dict else node)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return False
-    return True

@@ -12,8 +12,8 @@ import msgspec
 from markupsafe import Markup
 
 from ...loop.run import Run
+from ...wire.content import as_blocks
 from ...wire.json import JSON
-from ...wire.request import as_blocks
 from ..terminal import exact, line, safe
 from .story import Bar, Clock, Story, duration
 
@@ -86,4 +86,4 @@ def _brief(value: Any) -> str:
     """An input or some content, in one line."""
     if isinstance(value, dict):
         return line(", ".join(f"{key}: {msgspec.json.encode(inner).decode()}" for key, inner in value.items()), 120)
-    return line(" ".join(block.get("text") or f"[{block.get('type')}]" for block in as_blocks(value or [])), 120)
+    return line(" ".join(block.get("text") or f"[{block.get('type')}]" for block in as_blocks(value)), 120)

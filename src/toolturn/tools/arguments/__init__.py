@@ -3,14 +3,14 @@
 What comes out shares nothing with what went in. A valid value is equal to it; an invalid one goes to `repair`.
 """
 
-import math
+import json
 from typing import Any
 
 import jsonschema_rs
 
 from ...errors import DefinitionError, ToolError
-from ...wire.json import JSON, clean, decode, encode
-from ...wire.schemas import MAX_DEPTH, levels, nests_deeper, used_defs
+from ...wire.json import JSON, clean, decode, encode, nests_deeper
+from ...wire.schemas import MAX_DEPTH, used_defs
 from .aliases import Aliases
 from .phrases import compact, cut
 from .repair import MAX_PROBLEMS, Mended, Problem, Repair
@@ -96,11 +96,11 @@ def _copy(input: Any) -> Any:
         may_nest = len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH
         if may_nest and nests_deeper(value, MAX_DEPTH):
             raise RecursionError
+        if value != input:  # Encoding turns NaN into null, which would pass for an omitted value.
+            json.dumps(input, allow_nan=False, default=str, skipkeys=True)
     except RecursionError:
         raise ToolError(f"Invalid input: it nests deeper than {MAX_DEPTH} levels. Send something flatter.") from None
     except (TypeError, ValueError) as error:
-        raise ToolError(f"Invalid input: it is not JSON ({cut(str(error), 200)}).") from None
-    # Encoding turns NaN into null, which would pass for an omitted value.
-    if value != input and any(type(v) is float and not math.isfinite(v) for level in levels(input) for v in level):
-        raise ToolError("Invalid input: it holds NaN or Infinity; expected finite numbers.")
+        why = "it holds NaN or Infinity; expected finite numbers" if "Out of range float" in str(error) else None
+        raise ToolError(f"Invalid input: {why or f'it is not JSON ({cut(str(error), 200)})'}.") from None
     return value

@@ -7,8 +7,8 @@ used: it is built whole, and doubles with each level of a recursive union.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ...wire.json import JSON, decode
-from ...wire.schemas import LIMITS, MAX_DEPTH, in_place, item_schema, nests_deeper, resolve
+from ...wire.json import JSON, decode, nests_deeper
+from ...wire.schemas import LIMITS, MAX_DEPTH, in_place, item_schema, resolve
 from .aliases import Aliases
 from .phrases import compact, constraint, cut, describe, expectation
 

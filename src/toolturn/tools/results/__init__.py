@@ -7,8 +7,9 @@ empty: it is legal for an error too, and a model that is told nothing tends to g
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from ...wire.content import text_block
 from ...wire.json import JSON, clean, encode
-from .blocks import Blocks, Builder, Document, Image, SearchResult, is_explicit, text_block
+from .blocks import Blocks, Builder, Document, Image, SearchResult, is_explicit
 from .media import Media
 from .values import Renderer
 

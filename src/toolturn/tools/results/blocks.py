@@ -12,6 +12,7 @@ from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from ...wire.content import text_block
 from ...wire.json import JSON, clean, plain
 from .formats import PDF, Refused, sniff
 from .media import Media, wants_citations
@@ -69,10 +70,6 @@ def is_explicit(value: Any) -> bool:
     if "PIL.Image" in sys.modules and issubclass(kind, getattr(sys.modules["PIL.Image"], "Image", ())):
         return True
     return str(kind.__module__).startswith("anthropic.") and getattr(value, "type", None) in _KINDS
-
-
-def text_block(text: str) -> JSON:
-    return {"type": "text", "text": text}
 
 
 def as_text(value: Any) -> str:

@@ -12,7 +12,7 @@ from urllib.parse import urldefrag, urljoin
 import jsonschema_rs
 
 from ...errors import DefinitionError
-from ...wire.json import JSON
+from ...wire.json import JSON, without
 from ...wire.schemas import BY_NAME, DEFS, DIRECT, LIMITS, beside, map_children, nodes, resolve
 from ..arguments import compile_schema
 
@@ -78,7 +78,7 @@ class _Upgrade:
         out = self._convert(self._root)
         # Converting a target may find more of them.
         defs = {name: self._convert(node) if isinstance(node, dict) else node for name, node in self._targets}
-        out = {key: value for key, value in out.items() if key not in self._libraries}
+        out = without(out, *self._libraries)
         if defs:
             out["$defs"] = defs
         compile_schema(out)

@@ -6,8 +6,8 @@ from inspect import Parameter
 from typing import Any
 
 from ...errors import DefinitionError
-from ...wire.json import JSON, decode, encode
-from ...wire.schemas import MAX_DEPTH, nests_deeper
+from ...wire.json import JSON, decode, encode, nests_deeper, without
+from ...wire.schemas import MAX_DEPTH
 from ..arguments import Checker
 from ..arguments.phrases import compact, cut, describe
 from ..arguments.repair import Problem
@@ -47,7 +47,7 @@ class RawTool:
         key = next((key for key in _SCHEMA_KEYS if given.get(key) is not None), None)
         kind = given.get("type") or "custom"
         is_builtin = key is None and isinstance(kind, str) and re.fullmatch(r"\w+_\d{8}", kind)
-        self.builtin = {key: value for key, value in given.items() if key not in _OPTIONS} if is_builtin else None
+        self.builtin = without(given, *_OPTIONS) if is_builtin else None
         self.toolset = bool(is_builtin) and "_toolset_" in kind and "name" not in given
         self.name = kind.split("_toolset_")[0] if self.toolset else given.get("name") or name
         if not isinstance(self.name, str) or (kind not in ("custom", "function") and not is_builtin):

@@ -6,7 +6,7 @@ The folded schema lists every key that the given one does, and its description s
 from typing import Any
 
 from ...errors import DefinitionError
-from ...wire.json import JSON
+from ...wire.json import JSON, without
 from ...wire.schemas import COMBINATORS, resolve, types_of, used_defs
 from ..arguments.phrases import compact, expectation, with_notes
 
@@ -32,7 +32,7 @@ def _fold(schema: Any, root: JSON) -> JSON | None:
         return {"type": "object"} if schema else None
     if "object" not in (types_of(schema) or ["object"]) or schema.get("not") in ({}, True):
         return None
-    out = {key: value for key, value in schema.items() if key not in _FOLDED} | {"type": "object"}
+    out = without(schema, *_FOLDED) | {"type": "object"}
     if _FOLDED.isdisjoint(schema):
         return out
     out.pop("unevaluatedProperties", None)  # It counted on what the members evaluate.

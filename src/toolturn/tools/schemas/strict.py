@@ -8,7 +8,7 @@ and is silent about others is closed.
 import re
 from typing import Any
 
-from ...wire.json import JSON
+from ...wire.json import JSON, without
 from ...wire.schemas import BY_NAME, DEFS, DIRECT, LIMITS, SCALARS, in_place, resolve, types_of, used_defs
 from ...wire.strict import FORMATS
 from ..arguments.phrases import constraint, with_notes
@@ -62,7 +62,7 @@ class _Strict:
         if "enum" in out:  # The API wants one type beside an enum, and every value to be of it.
             groups = _by_type(out["enum"], types)
             if len(groups) != 1:
-                rest = {key: value for key, value in node.items() if key not in ("type", "enum")}
+                rest = without(node, "type", "enum")
                 return self._union(rest | {"anyOf": [{"type": t, "enum": enum} for t, enum in groups.items()]}, path)
             types, out["enum"] = list(groups), groups.popitem()[1]
         if not types:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, LiteralString, Union, get_args, get_origin
 
-from ...wire.json import JSON, encode
+from ...wire.json import JSON, encode, without
 from ...wire.schemas import DEFS, SCALARS, nodes, rewrite, types_of
 from ..arguments.phrases import DATE
 from ..arguments.repair import OWN_CHECK, Problem
@@ -123,7 +123,7 @@ def merge_union(schema: JSON) -> JSON:
     members = schema.get("anyOf")
     if not members or "type" in schema or not all(isinstance(member, dict) for member in members):
         return schema
-    rest = {key: value for key, value in schema.items() if key != "anyOf"}
+    rest = without(schema, "anyOf")
     if len(members) == 2 and members[1] == {"type": "null"} and "description" in members[0]:
         members = [dict(members[0]), members[1]]
         rest = {"description": members[0].pop("description")} | rest
@@ -142,7 +142,7 @@ def lean(schema: JSON, defs: JSON) -> JSON:
             return node
         name = node["$ref"].removeprefix(DEFS)
         if uses[node["$ref"]] == 1 and not ("description" in node and "description" in defs[name]):
-            return rewrite(defs[name], inline) | {key: value for key, value in node.items() if key != "$ref"}  # type: ignore[no-any-return]
+            return rewrite(defs[name], inline) | without(node, "$ref")  # type: ignore[no-any-return]
         if name not in kept:
             kept[name] = {}
             kept[name] = rewrite(defs[name], inline)
@@ -161,7 +161,7 @@ def shown_and_checked(schema: JSON) -> tuple[JSON, JSON]:
             node["pattern"] = DATE  # Pydantic would read "2024" as seconds since 1970.
         return node
 
-    shown = rewrite(schema, lambda node: {key: value for key, value in node.items() if key != OWN_CHECK})
+    shown = rewrite(schema, lambda node: without(node, OWN_CHECK))
     return shown, rewrite(schema, checked)
 
 
