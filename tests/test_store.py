@@ -15,6 +15,7 @@ import time
 import traceback
 import uuid
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -209,6 +210,25 @@ async def test_several_loops_share_a_store(store):
 
     await asyncio.gather(*(asyncio.to_thread(asyncio.run, work(name)) for name in "abcd"))
     assert [store.read(name) for name in "abcd"] == [facts(20)] * 4
+
+
+async def test_an_empty_value_gives_way(store):
+    await store.put("k", b"")
+    assert await asyncio.gather(*(store.put("k", value, replace=False) for value in (b"1", b"2"))) == [b"1", b"1"]
+
+
+async def test_big_facts_of_one_commit_are_spread_over_statements(store, monkeypatch):
+    await save(store, "first")
+    link, sizes = store._writer.links[0], []
+    monkeypatch.setattr(tables, "_CHARS", 10_000)
+    execute = link.execute
+    monkeypatch.setattr(link, "execute", lambda text, cells=(): sizes.append(len(str(cells))) or execute(text, cells))
+    claim, big = store.begin("r"), b'"%s"' % (b"x" * 3000)
+    with claim._writer.lock:
+        for _ in range(50):
+            claim.append(big)
+    await claim.release()
+    assert max(sizes) < 15_000 and store.read("r") == [big] * 50
 
 
 # Deleting
@@ -483,13 +503,13 @@ async def test_reading_makes_no_journal(store, where):
 async def test_an_older_journal_is_migrated_and_a_newer_one_refused(store, where):
     await save(store, "r")
     store.close()
-    tables.MIGRATIONS.append("ALTER TABLE toolturn_runs ADD COLUMN extra TEXT")
+    database.MIGRATIONS.append("ALTER TABLE toolturn_runs ADD COLUMN extra TEXT")
     try:
         assert store.read("r") == facts(1)
         await save(store, "s")
         assert sql(where, "SELECT extra FROM toolturn_runs") == [(None,), (None,)]
     finally:
-        tables.MIGRATIONS.pop()
+        database.MIGRATIONS.pop()
     store.close()
     with pytest.raises(JournalError, match="Upgrade toolturn"):
         store.list()
@@ -502,6 +522,26 @@ async def test_missing_facts_are_reported(store, where):
     sql(where, "DELETE FROM toolturn_facts WHERE seq = 1")
     with pytest.raises(JournalError, match="missing"):
         await store.claim("r", create=False)
+
+
+async def test_a_run_is_not_continued_from_a_stale_read(store, monkeypatch):
+    await save(store, "r", 3)
+    monkeypatch.setattr(tables, "read", lambda *_: facts(2))  # As a standby gives, if only reads reach it.
+    with pytest.raises(JournalError, match="standby that lags"):
+        await store.claim("r", create=False)
+    monkeypatch.undo()
+    assert (await store.claim("r", create=False)).facts == facts(3)
+
+
+async def test_a_backup_that_lost_its_log_mode_gets_it_back(path, tmp_path):
+    await save(Store(path), "r")
+    sql(path, f"VACUUM INTO '{tmp_path}/copy.db'")
+    copy = Store(tmp_path / "copy.db")
+    with connect(copy.name) as reader:  # Without the log, a query would hold up every run.
+        await save(copy, "s")
+        assert reader.execute("SELECT count(*) FROM toolturn_runs").fetchall() == [(2,)]
+        assert reader.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+    copy.close()
 
 
 async def test_nothing_follows_a_write_that_a_lock_made_fail(store, where, impatient):
@@ -619,6 +659,7 @@ def test_drivers_are_imported_on_use(spawn):
         "postgresql://me:{0}@{1}/db",
         "postgres://{1}/db?password={0}",
         "postgresql://{1}?password={0}@{0}",
+        "postgresql://{1}?sslpassword={0}@{0}",
         "postgresql://me:{0}@{0}@{1}/db",
         "postgresql://me:{0}/{0}@{1}/db",
         "postgresql://me:{0}%zz@{1}/db",
@@ -643,9 +684,9 @@ def test_a_password_is_never_shown(pattern, caplog):
 
 
 @pytest.fixture
-async def flaky(url):
-    """A proxy to the server. `faults` says what becomes of the next COMMITs."""
-    parts, faults, tasks = urlsplit(url), [], []
+async def proxy(url):
+    """A proxy to the server. `faults` says what becomes of the next COMMITs; `standby` makes sessions read-only."""
+    parts, faults, tasks, standby = urlsplit(url), [], [], []
 
     async def serve(from_client, to_client):
         tasks.append(asyncio.current_task())
@@ -663,6 +704,9 @@ async def flaky(url):
                 fault = faults.pop(0) if b"COMMIT\0" in data and faults else None
                 if fault == "request lost":
                     break
+                if standby and data[4:6] == b"\0\3":  # A startup message.
+                    data = data[4:-1] + b"default_transaction_read_only\0on\0\0"
+                    data = (len(data) + 4).to_bytes(4) + data
                 to_server.write(data)
         to_server.close()
         to_client.close()
@@ -670,16 +714,19 @@ async def flaky(url):
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         user, at, _ = parts.netloc.rpartition("@")
-        netloc = f"{user}{at}127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        store = Store(parts._replace(netloc=netloc).geturl() + "&sslmode=disable")
-        yield store, faults
-        await asyncio.to_thread(store.close)
+        front = f"{user}{at}127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        alone, first = (
+            Store(parts._replace(netloc=hosts).geturl() + "&sslmode=disable")
+            for hosts in (front, f"{front},{parts.hostname}:{parts.port or 5432}")
+        )
+        yield SimpleNamespace(store=alone, two_hosts=first, faults=faults, standby=standby)
+        await asyncio.to_thread(lambda: (alone.close(), first.close()))
         await asyncio.gather(*tasks)
 
 
 @pytest.mark.parametrize("fault", ["request lost", "answer lost", "silence"])
-async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, flaky, fault, monkeypatch):
-    store, faults = flaky
+async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, proxy, fault, monkeypatch):
+    store, faults = proxy.store, proxy.faults
     if fault == "silence":  # The connection stays up, as when the server behind a pooler hangs.
         monkeypatch.setattr("toolturn.journal.postgres._SILENCE_SECONDS", 0.05)
     await store.put("warm", b"")
@@ -704,6 +751,46 @@ async def test_a_connection_that_drops_in_a_commit_writes_each_fact_once(url, fl
     await despite_fault(empty.release)
     assert await despite_fault(lambda: store.put("k", b"1", replace=False)) == b"1"
     assert [json.loads(text)["n"] for (text,) in sql(url, "SELECT fact FROM toolturn_facts ORDER BY seq")] == [0, 1, 2]
+    await despite_fault(lambda: asyncio.to_thread(store.delete, "r"))
+    assert sql(url, "SELECT * FROM toolturn_facts") == []
+
+
+async def test_of_several_hosts_the_one_that_takes_writes_is_used(url, proxy):
+    proxy.standby.append(True)
+    await save(proxy.two_hosts, "r")
+    assert Store(url).read("r") == facts(1)
+    assert await asyncio.to_thread(proxy.store.read, "r") == facts(1)  # A standby that is named alone can be read.
+
+
+async def test_a_failover_is_waited_out(url, proxy):
+    await save(Store(url), "first")
+    proxy.standby.append(True)
+    asyncio.get_running_loop().call_later(0.1, proxy.standby.clear)
+    await save(proxy.store, "r")
+    assert Store(url).read("r") == facts(1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "query", "wanted"),
+    [
+        ({}, "", ("10", "5")),
+        ({"PGCONNECT_TIMEOUT": "45"}, "", ("45", "5")),
+        ({"PGSERVICE": "shop"}, "", ("30", "60")),
+        ({"PGCONNECT_TIMEOUT": "45"}, "&connect_timeout=3", ("3", "5")),
+        ({}, "\n", ("10", "5")),
+    ],
+)
+async def test_the_usual_settings_of_postgresql_outrank_our_defaults(
+    url, tmp_path, monkeypatch, variables, query, wanted
+):
+    (tmp_path / "services").write_text("[shop]\nconnect_timeout=30\nkeepalives_idle=60\n")
+    for name, value in (variables | {"PGSERVICEFILE": str(tmp_path / "services")}).items():
+        monkeypatch.setenv(name, value)
+    store = Store(url + "&sslmode=disable" + query)
+    await save(store, "r")
+    used = {each.keyword: each.val for each in store._writer.links[0]._connection.pgconn.info}
+    store.close()
+    assert (used[b"connect_timeout"].decode(), used[b"keepalives_idle"].decode()) == wanted
 
 
 async def test_a_process_frozen_in_a_commit_is_cut_off(url, spawn):

@@ -1,16 +1,15 @@
 """The right to add to a run. No write follows a failed one, so what is stored is a prefix of what was appended."""
 
-import asyncio
 import time
-from typing import TYPE_CHECKING, Any
+from copy import copy  # Tasks that shared an error would share its traceback.
+from typing import TYPE_CHECKING
 
-from toolturn.errors import RunBusy, ToolturnError
-from toolturn.journal.tables import Write
+from ..errors import RunBusy, ToolturnError
+from .tables import Write
 
 if TYPE_CHECKING:
-    from toolturn.journal.writer import Writer
+    from .writer import Commit, Writer
 
-Waiter = asyncio.Future[Any]
 Deadline = tuple[float, float]  # By both clocks: the monotonic one stops while a machine sleeps, the other can be set.
 
 
@@ -18,20 +17,16 @@ class Claim:
     """Held by one task. `facts` are those the run had when it was claimed."""
 
     def __init__(self, writer: "Writer", run_id: str, holder: str) -> None:
-        self.run_id = run_id
+        self._writer, self.run_id, self.holder = writer, run_id, holder
         self.facts: list[bytes] = []
-        self.holder = holder
+        self.stored = 0
         self.error: ToolturnError | None = None
         self.released = False
         self.safe_until: Deadline | None = None  # None until the run has a row.
-        self._writer = writer
         self._queue: list[str] = []
         self._status: str | None = None
         self._parent: str | None = None
-        self._stored = 0
-        self._waiters: list[Waiter] = []  # For the next commit.
-        self._riders: list[Waiter] | None = None  # For the commit under way, if there is one.
-        self._writing = False  # Whether that commit carries facts.
+        self._commit: Commit | None = None  # The one that carries the latest fact, or the release.
 
     def append(self, fact: bytes, *, status: str | None = None, parent: str | None = None) -> None:
         """Queue a fact. It is written within milliseconds, flushed or not."""
@@ -39,33 +34,33 @@ class Claim:
         with self._writer.lock:
             self._raise_if_over()
             self._queue.append(text)
-            self._status = status or self._status
-            self._parent = parent or self._parent
-            self._writer.enqueue(self, urgent=False)
+            self._status, self._parent = status or self._status, parent or self._parent
+            self._commit = self._writer.enqueue(self)
 
     async def flush(self) -> None:
         """Wait until every appended fact is durable. A lease that lapsed is renewed, if nobody took the run."""
-        with self._writer.lock:
-            self._raise_if_over()
-            waiter = self._waiter(ride=not self._queue) if self._queue or self._writing else None
-        if waiter:
-            await waiter
+        self._raise_if_over()
+        if self._commit:
+            await self._writer.outcome(self._commit, self.holder)
         if self._lapsed():
-            with self._writer.lock:
-                waiter = self._waiter()
-            await waiter
+            await self._writer.outcome(self._writer.enqueue(self), self.holder)
 
     async def release(self) -> None:
         """Flush and free the run. Cancelling this stops neither. A second call only waits for the first."""
+        if commit := self.abandon():
+            await self._writer.outcome(commit, self.holder)
+        if self.error:
+            raise copy(self.error)
+
+    def abandon(self) -> "Commit | None":
+        """Release without waiting. Gives the commit that does it, unless the run is freed already, or lost."""
         with self._writer.lock:
-            if self._writer.held.get(self.run_id) is not self:  # Freed already, or lost.
-                self.released = True
-                if self.error:
-                    raise copy(self.error)
-                return
             again, self.released = self.released, True
-            waiter = self._waiter(ride=again and not self._writer.has_queued(self))
-        await waiter
+            if self._writer.held.get(self.run_id) is not self:
+                return None
+            if not again:
+                self._commit = self._writer.enqueue(self)
+            return self._commit
 
     def check(self) -> None:
         """Raise unless the run is certainly still held. After a lapse, `flush` settles whether it is."""
@@ -83,39 +78,20 @@ class Claim:
         if self.released:
             raise RunBusy(f"Run {self.run_id!r} was released. Claim it again to add to it.")
 
-    def _waiter(self, ride: bool = False) -> Waiter:
-        waiter = asyncio.get_running_loop().create_future()
-        if ride and self._riders is not None:
-            self._riders.append(waiter)
-        else:
-            self._waiters.append(waiter)
-            self._writer.enqueue(self, urgent=True)
-        return waiter
-
     # The writer calls the rest, with its lock held.
 
-    def taken(self, stored: int, safe_until: Deadline) -> None:
-        self._stored, self.safe_until = stored, safe_until
-
-    def depart(self, taking: bool) -> Write:
-        """Hand what is queued to a commit. `taking` says that the same commit makes the claim."""
+    def depart(self) -> Write:
+        """Hand what is queued to a commit."""
         added = ([], None, None) if self.error else (self._queue, self._status, self._parent)
-        write = Write(self.run_id, self.holder, taking or bool(self.safe_until), self._stored, *added, self.released)
-        self._riders, self._writing = self._waiters, bool(write.facts)
-        self._queue, self._waiters, self._status, self._parent = [], [], None, None
-        return write
+        self._queue, self._status, self._parent = [], None, None
+        return Write(self.run_id, self.holder, bool(self.safe_until), self.stored, *added, self.released)
 
-    def arrive(self, write: Write, error: ToolturnError | None, safe_until: Deadline) -> list[tuple[Waiter, Any]]:
-        """Take in how that commit went, and give what each waiter is to hear."""
+    def arrive(self, write: Write, error: ToolturnError | None, safe_until: Deadline) -> None:
+        """Take in how that commit went."""
         if error is None and (write.has_row or write.facts):
-            self._stored += len(write.facts)
+            self.stored += len(write.facts)
             self.safe_until = safe_until
         elif write.facts or isinstance(error, RunBusy):  # A mere renewal that fails loses nothing: the next may work.
             self.error = self.error or error
-        waiters, self._riders, self._writing = self._riders or [], None, False
-        error = self.error or error
-        return [(waiter, error and copy(error)) for waiter in waiters]
-
-
-def copy(error: ToolturnError) -> ToolturnError:
-    return type(error)(*error.args)  # Tasks that shared one would share its traceback.
+        if write.release or isinstance(error, RunBusy):
+            self._writer.forget(self)

@@ -2,14 +2,15 @@
 
 import builtins
 import os
+from dataclasses import dataclass
 
-from toolturn.errors import ToolturnError, UsageError
-from toolturn.journal import tables
-from toolturn.journal.claim import Claim
-from toolturn.journal.database import PATIENCE_SECONDS, Database, locate
-from toolturn.journal.tables import Entry
-from toolturn.journal.writer import writer_for
-from toolturn.threads import in_thread
+from ..errors import JournalError, ToolturnError, UsageError
+from ..threads import in_thread
+from . import tables
+from .claim import Claim
+from .database import PATIENCE_SECONDS, Address, Database, locate
+from .tables import Entry
+from .writer import Writer, writer_for
 
 __all__ = ["Claim", "Entry", "Store"]
 
@@ -23,98 +24,90 @@ def _checked(name: str, what: str = "A run id") -> str:
     return name
 
 
+@dataclass(unsafe_hash=True)
 class Store:
     """A SQLite file or a PostgreSQL database, opened on first use. Safe to share among threads, loops and forks."""
 
+    _address: Address
+
     def __init__(self, path_or_url: str | os.PathLike[str]) -> None:
         self._address = locate(path_or_url)
-
-    def __repr__(self) -> str:
-        return f"Store({self._address.name!r})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Store) and self._address == other._address
-
-    def __hash__(self) -> int:
-        return hash(self._address)
 
     @property
     def name(self) -> str:
         """The absolute path, or the URL without its user, password and options."""
         return self._address.name
 
+    @property
+    def _writer(self) -> Writer:
+        return writer_for(self._address)
+
     def begin(self, run_id: str) -> Claim:
         """Claim a run whose id was just generated. Nothing is written until its first fact."""
-        return writer_for(self._address).hold(_checked(run_id))
+        return self._writer.hold(_checked(run_id))
 
     async def claim(self, run_id: str, *, create: bool) -> Claim:
         """Take a run, or raise `RunBusy`."""
-        writer = writer_for(self._address)
-        _checked(run_id)
+        writer, run_id = self._writer, _checked(run_id)
         if not create and run_id not in writer.held and not await in_thread(writer.aside, lambda db: True):
             raise tables.unknown(run_id)  # Without making a journal.
-        claim, count = await writer.take(run_id, create)
+        claim = await writer.take(run_id, create)
         try:
-            if count:
-                claim.facts = await in_thread(self.read, run_id)
+            claim.facts = await in_thread(self.read, run_id) if claim.stored else []
+            if len(claim.facts) < claim.stored:  # Going on from there would repeat effects.
+                raise JournalError(f"The journal {self.name} was read from a standby that lags. Name the primary.")
         except BaseException:
-            writer.abandon(claim)
+            claim.abandon()
             raise
         return claim
 
     def read(self, run_id: str, *, hidden: bool = False) -> builtins.list[bytes]:
         """The run's facts. With `hidden`, also those of a deleted run that others continue."""
-        _checked(run_id)
-        facts = writer_for(self._address).aside(lambda db: tables.read(db, run_id, hidden))
-        if facts is None:
-            raise tables.unknown(run_id)
-        return facts
+        if facts := self._writer.aside(tables.read, _checked(run_id), hidden):
+            return facts
+        raise tables.unknown(run_id)
 
     def head(self, run_id: str) -> tuple[str, int] | None:
         """The run's status and how many facts it has, without reading them. None if there is no such run."""
-        _checked(run_id)
-        return writer_for(self._address).aside(lambda db: tables.head(db, run_id))
+        return self._writer.aside(tables.head, _checked(run_id))
 
     def list(
         self, status: str | None = None, limit: int | None = None, prefix: str | None = None
     ) -> builtins.list[Entry]:
         """Runs, newest first. `prefix` is the start of their ids."""
-        if limit is not None and limit < 0:
-            raise UsageError(f"limit must be 0 or more, or None for all runs, not {limit}.")
-        if prefix:
-            _checked(prefix, "A prefix")
-        return writer_for(self._address).aside(lambda db: tables.entries(db, status, limit, prefix)) or []
+        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+            raise UsageError(f"limit must be 0 or more, or None for all runs, not {limit!r}.")
+        return self._writer.aside(tables.entries, status, limit, prefix and _checked(prefix, "A prefix")) or []
 
     def delete(self, run_id: str) -> None:
         """Remove a run that nobody holds. While other runs continue it, it is only hidden."""
-        writer = writer_for(self._address)
+        writer = self._writer
+        found: ToolturnError | bool = False
 
-        def work(db: Database) -> ToolturnError | bool:
-            outcome = tables.delete(db, db.begin(), run_id, writer.me)
+        def work(db: Database) -> None:
+            nonlocal found
+            found = tables.delete(db, run_id, writer.me) or found  # A repeat, after a lost answer, finds nothing.
             db.execute("COMMIT")
-            if outcome is True:
+            if found is True:
                 db.scrub()
-            return outcome
 
         claim = writer.hold(_checked(run_id))  # Keeps this process's own tasks away.
         try:
-            outcome = writer.aside(work) or tables.unknown(run_id)
+            writer.aside(work)
         finally:
-            with writer.lock:
-                writer.forget(claim)
-        if isinstance(outcome, Exception):
-            raise outcome
+            writer.forget(claim)
+        if found is not True:
+            raise found or tables.unknown(run_id)
 
     async def put(self, key: str, value: bytes, *, replace: bool = True) -> bytes:
-        """Store a value durably, and give the one now stored: without `replace`, an earlier one stays."""
+        """Store a value durably, and give the one now stored: without `replace`, an earlier one stays, unless empty."""
         _checked(key, "A key")
-        stored: bytes = await writer_for(self._address).submit(lambda db, _: tables.put(db, key, value, replace))
+        stored: bytes = await self._writer.submit(lambda db, _: tables.put(db, key, value, replace))
         return stored
 
     async def get(self, key: str) -> bytes | None:
-        _checked(key, "A key")
-        return await in_thread(writer_for(self._address).aside, lambda db: tables.get(db, key))
+        return await in_thread(self._writer.aside, tables.get, _checked(key, "A key"))
 
     def close(self) -> None:
         """Write what is queued and disconnect. Optional: this also happens when idle and at exit. Claims stay held."""
-        writer_for(self._address).close(PATIENCE_SECONDS)
+        self._writer.close(PATIENCE_SECONDS)

@@ -12,31 +12,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from toolturn.errors import JournalError, RunBusy, ToolturnError, UsageError
-from toolturn.journal.database import Database, Unusable
-
-# Forward only: add an entry, never change one. A journal's version is the number of entries it has had.
-MIGRATIONS = [
-    """
-    CREATE TABLE toolturn_runs (
-        id TEXT NOT NULL PRIMARY KEY,
-        status TEXT NOT NULL,
-        created DOUBLE PRECISION NOT NULL,
-        updated DOUBLE PRECISION NOT NULL,
-        parent TEXT,
-        facts INTEGER NOT NULL,
-        hidden INTEGER NOT NULL,
-        holder TEXT,
-        expires DOUBLE PRECISION
-    );
-    CREATE INDEX toolturn_runs_created ON toolturn_runs (created);
-    CREATE INDEX toolturn_runs_parent ON toolturn_runs (parent) WHERE parent IS NOT NULL;
-    CREATE TABLE toolturn_facts (run TEXT NOT NULL, seq INTEGER NOT NULL, fact TEXT NOT NULL, PRIMARY KEY (run, seq));
-    CREATE TABLE toolturn_values (key TEXT NOT NULL PRIMARY KEY, value {bytes} NOT NULL)
-    """,
-]
+from ..errors import JournalError, RunBusy, ToolturnError, UsageError
+from .database import Database, Unusable
 
 _ROWS = 100  # In one statement. Each statement costs a round trip, or a wait for the GIL.
+_CHARS = 50_000_000  # Of facts in one statement. PostgreSQL drops the connection at 1 GB.
 _PAGE = 1000  # Facts read as one value, since in SQLite each row can cost such a wait too.
 
 
@@ -64,6 +44,9 @@ class Row(NamedTuple):
 
 
 _COLUMNS = ", ".join(Row._fields)
+_RUNS = f"toolturn_runs ({_COLUMNS})"
+_UPDATE = """(id) DO UPDATE SET status = excluded.status, updated = excluded.updated, parent = excluded.parent,
+    facts = excluded.facts, expires = excluded.expires"""
 
 
 class Write(NamedTuple):
@@ -87,19 +70,14 @@ def busy(run_id: str) -> RunBusy:
     return RunBusy(f"Another task or process holds run {run_id!r}. Try again once it ends; a dead one lets go in 15 s.")
 
 
-def _rows(db: Database, ids: Sequence[str], *, lock: bool = True) -> dict[str, Row]:
-    found = {}
-    for start in range(0, len(ids), _ROWS):
-        some = ids[start : start + _ROWS]
-        sql = f"SELECT {_COLUMNS} FROM toolturn_runs WHERE id IN (?{',?' * (len(some) - 1)})"
-        for row in db.execute(sql + db.for_update if lock else sql, some):
-            found[row[0]] = Row._make(row)
-    return found
+def _row(db: Database, run_id: str | None, *, lock: bool) -> Row | None:
+    found = db.execute(f"SELECT {_COLUMNS} FROM toolturn_runs WHERE id = ?{db.for_update if lock else ''}", [run_id])
+    return Row._make(found[0]) if found else None
 
 
-def _insert(db: Database, table: str, rows: Sequence[tuple[Any, ...]], conflict: str) -> None:
-    for start in range(0, len(rows), _ROWS):
-        some = rows[start : start + _ROWS]
+def _insert(db: Database, table: str, rows: Sequence[tuple[Any, ...]], conflict: str, step: int = _ROWS) -> None:
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
         marks = ",".join([f"(?{',?' * (len(some[0]) - 1)})"] * len(some))
         db.execute(f"INSERT INTO {table} VALUES {marks} ON CONFLICT {conflict}", [cell for row in some for cell in row])
 
@@ -133,14 +111,13 @@ def _held(row: Row, now: float, me: str) -> bool:
 def take(db: Database, now: float, lease: float, run_id: str, me: str, holder: str, create: bool) -> int | Exception:
     """Make `holder` the run's holder. Gives the number of its facts, or the refusal."""
     if create:
-        _insert(db, f"toolturn_runs ({_COLUMNS})", [Row(run_id, "running", now, now)], "DO NOTHING")
-    row = _rows(db, [run_id], lock=False).get(run_id)  # A refusal should not wait for the holder's commit.
-    if row and not _held(row, now, me):
-        row = _rows(db, [run_id]).get(run_id)
-    if row is None:
-        return busy(run_id) if create else unknown(run_id)
-    if _held(row, now, me):
-        return busy(run_id)
+        _insert(db, _RUNS, [Row(run_id, "running", now, now)], "DO NOTHING")
+    for lock in False, True:  # A refusal should not wait for the holder's commit.
+        if not (row := _row(db, run_id, lock=lock)):
+            return busy(run_id) if create else unknown(run_id)
+        if _held(row, now, me):
+            return busy(run_id)
+    assert row
     if row.hidden and create:
         return UsageError(f"Run {run_id!r} was deleted, but other runs continue it. Choose another id.")
     if row.hidden or not (row.facts or create):
@@ -151,37 +128,33 @@ def take(db: Database, now: float, lease: float, run_id: str, me: str, holder: s
 
 def write(db: Database, now: float, lease: float, writes: Sequence[Write]) -> list[ToolturnError | None]:
     """Do each write, or give the reason why not."""
-    rows = _rows(db, [w.run_id for w in writes] + [w.parent for w in writes if w.parent])
-    changed: list[Row] = []
-    facts: list[tuple[str, int, str]] = []
-    refusals: list[ToolturnError | None] = []
+    ids = [w.run_id for w in writes] + [w.parent for w in writes if w.parent]
+    rows: dict[str, Row] = {}
+    for start in range(0, len(ids), _ROWS):
+        some = ids[start : start + _ROWS]
+        sql = f"SELECT {_COLUMNS} FROM toolturn_runs WHERE id IN (?{',?' * (len(some) - 1)}){db.for_update}"
+        rows |= {row[0]: Row._make(row) for row in db.execute(sql, some)}
+    changed, facts, refusals = [], [], []
     for place, w in enumerate(writes):
-        if not (w.has_row or w.facts):
-            refusals.append(None)
-            continue
         row = rows.get(w.run_id)
         if row is None and not w.has_row:
             row = Row(w.run_id, "running", now + place * 1e-6, now, holder=w.holder)  # One commit's runs keep order.
         refusals.append(_refusal(w, row, rows))
-        if refusals[-1] or row is None:
+        if refusals[-1] or row is None or not (w.has_row or w.facts):
             continue
-        count = w.seq + len(w.facts) if w.facts else row.facts
+        count, updated = (w.seq + len(w.facts), max(now, row.created)) if w.facts else (row.facts, row.updated)
         if count == 0 and w.release:
-            db.execute("DELETE FROM toolturn_runs WHERE id = ? AND holder = ?", [w.run_id, w.holder])
+            db.execute("DELETE FROM toolturn_runs WHERE id = ?", [w.run_id])
             continue
-        updated = max(now, row.created) if w.facts else row.updated
         expires = None if w.release else now + lease  # The holder stays, so that a repeated release is known as one.
         status, parent = w.status or row.status, w.parent or row.parent
         row = rows[w.run_id] = Row(w.run_id, status, row.created, updated, parent, count, 0, w.holder, expires)
         changed.append(row)
         facts += [(w.run_id, seq, fact) for seq, fact in enumerate(w.facts, w.seq)]
-    _insert(db, f"toolturn_runs ({_COLUMNS})", changed, _UPDATE)
-    _insert(db, "toolturn_facts (run, seq, fact)", facts, "DO NOTHING")
+    _insert(db, _RUNS, changed, _UPDATE)
+    longest = max([len(fact) for _, _, fact in facts], default=0)
+    _insert(db, "toolturn_facts (run, seq, fact)", facts, "DO NOTHING", min(_ROWS, 1 + _CHARS // (longest + 1)))
     return refusals
-
-
-_UPDATE = """(id) DO UPDATE SET status = excluded.status, updated = excluded.updated, parent = excluded.parent,
-    facts = excluded.facts, expires = excluded.expires"""
 
 
 def _refusal(w: Write, row: Row | None, rows: dict[str, Row]) -> ToolturnError | None:
@@ -197,12 +170,12 @@ def _refusal(w: Write, row: Row | None, rows: dict[str, Row]) -> ToolturnError |
 
 
 def head(db: Database, run_id: str) -> tuple[str, int] | None:
-    row = _rows(db, [run_id], lock=False).get(run_id)
+    row = _row(db, run_id, lock=False)
     return (row.status, row.facts) if row and row.facts and not row.hidden else None
 
 
 def read(db: Database, run_id: str, hidden: bool) -> list[bytes] | None:
-    row = _rows(db, [run_id], lock=False).get(run_id)
+    row = _row(db, run_id, lock=False)
     if row is None or not row.facts or (row.hidden and not hidden):
         return None
     some = "SELECT seq, fact FROM toolturn_facts WHERE run = ? AND seq >= ? AND seq < ? ORDER BY seq"
@@ -212,7 +185,7 @@ def read(db: Database, run_id: str, hidden: bool) -> list[bytes] | None:
         facts += text.encode().split(b"\x1e") if text else []
     if len(facts) == row.facts:
         return facts
-    again = _rows(db, [run_id], lock=False).get(run_id)
+    again = _row(db, run_id, lock=False)
     if again and again.created == row.created:  # It was not deleted meanwhile.
         raise Unusable(f"facts of run {run_id!r} are missing. Restore a backup, or delete the run.")
     return None
@@ -222,26 +195,21 @@ def entries(db: Database, status: str | None, limit: int | None, prefix: str | N
     sql = "SELECT id, status, created, updated, parent FROM toolturn_runs WHERE hidden = 0 AND facts > 0"
     values: list[Any] = []
     if status is not None:
-        sql += " AND status = ?"
-        values.append(status)
-    if prefix:
-        sql += f" AND substr(id, 1, {len(prefix)}) = ?"  # LIKE has wildcards, and ignores case in SQLite.
-        values.append(prefix)
-    sql += " ORDER BY created DESC"
-    if limit is not None:
-        sql += " LIMIT ?"
-        values.append(limit)
+        sql, values = sql + " AND status = ?", [status]
+    if prefix:  # LIKE has wildcards, and ignores case in SQLite.
+        sql, values = sql + " AND substr(id, 1, length(?)) = ?", [*values, prefix, prefix]
+    found = db.execute(sql + " ORDER BY created DESC LIMIT ?", [*values, sys.maxsize if limit is None else limit])
     return [
         Entry(run_id, state, datetime.fromtimestamp(created, UTC), datetime.fromtimestamp(updated, UTC), parent)
-        for run_id, state, created, updated, parent in db.execute(sql, values)
+        for run_id, state, created, updated, parent in found
     ]
 
 
-def delete(db: Database, now: float, run_id: str, me: str) -> ToolturnError | bool:
-    """Hide the run, then remove it and its hidden ancestors as far as nothing continues them."""
-    row = _rows(db, [run_id]).get(run_id)
+def delete(db: Database, run_id: str, me: str) -> ToolturnError | bool:
+    """Hide the run, then remove it and its hidden ancestors as far as nothing continues them. False if it is gone."""
+    now, row = db.begin(), _row(db, run_id, lock=True)
     if row is None or row.hidden:
-        return unknown(run_id)
+        return False
     if _held(row, now, me):
         return busy(run_id)
     db.execute("UPDATE toolturn_runs SET hidden = 1, holder = NULL, expires = NULL WHERE id = ?", [run_id])
@@ -249,8 +217,7 @@ def delete(db: Database, now: float, run_id: str, me: str) -> ToolturnError | bo
     while not db.execute("SELECT 1 FROM toolturn_runs WHERE parent = ? LIMIT 1", [row.id]):
         db.execute("DELETE FROM toolturn_facts WHERE run = ?", [row.id])
         db.execute("DELETE FROM toolturn_runs WHERE id = ?", [row.id])
-        row = _rows(db, [row.parent]).get(row.parent) if row.parent else None
-        if row is None or not row.hidden:
+        if not ((row := _row(db, row.parent, lock=True)) and row.hidden):
             break
     return True
 
@@ -266,8 +233,8 @@ def _digits(text: str) -> str:
 
 
 def put(db: Database, key: str, value: bytes, replace: bool) -> bytes | None:
-    conflict = "(key) DO UPDATE SET value = excluded.value" if replace else "DO NOTHING"
-    _insert(db, "toolturn_values (key, value)", [(key, value)], conflict)
+    conflict = "(key) DO UPDATE SET value = excluded.value" + ("" if replace else " WHERE length(v.value) = 0")
+    _insert(db, "toolturn_values AS v (key, value)", [(key, value)], conflict)
     return value if replace else get(db, key)
 
 

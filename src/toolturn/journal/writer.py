@@ -12,77 +12,44 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from copy import copy
 from typing import Any
 
-from toolturn.errors import JournalError, RunBusy, ToolturnError
-from toolturn.journal import tables
-from toolturn.journal.claim import Claim, Waiter
-from toolturn.journal.database import Address, Database, Link, T
+from ..errors import JournalError, RunBusy, ToolturnError
+from . import tables
+from .claim import Claim, Deadline
+from .database import Address, Database, T
 
 LEASE_SECONDS = 10.0
 _LINGER_SECONDS = 0.002  # After a commit, facts that nobody waits for gather this long.
 _IDLE_SECONDS = 10.0  # Then the thread ends and the connections close.
 _EXIT_SECONDS = 5.0  # How long an exit waits for facts that nobody flushed.
 
-Job = Callable[[Database, float], Any]  # Runs in the commit, given its time. Returns a result or an exception.
+Job = Callable[[Database, float], Any]  # Runs in a commit, given its time. Returns a result or an exception.
 
 
-class _Batch:
-    """What one commit carries. Made and settled under the writer's lock."""
+class Commit:
+    """What one transaction carries, who waits for it, and at last how it went: for each job, and for each holder."""
 
-    def __init__(self, claims: list[Claim], jobs: list[tuple[Claim | None, Job, Waiter]]) -> None:
-        taking = {claim for claim, _, _ in jobs}
-        self.claims, self.jobs = claims, jobs
-        self.writes = [claim.depart(claim in taking) for claim in claims]
-        self.results: list[Any] = []
-        self.errors: list[ToolturnError | None] = [None] * len(claims)
-        self.safe_until = (0.0, 0.0)
-
-    def commit(self, link: Link) -> None:
-        try:
-            if self.jobs or any(write.has_row or write.facts for write in self.writes):
-                link.run(self._transact, create=True)
-        except Exception as error:
-            self.results = [JournalError(str(error)) for _ in self.jobs]
-            self.errors = [JournalError(str(error))] * len(self.writes)
-
-    def _transact(self, db: Database) -> None:
-        safe = LEASE_SECONDS * 0.9  # Counted from before the database reads its clock, so it ends before the lease.
-        self.safe_until = time.monotonic() + safe, time.time() + safe
-        now = db.begin()
-        self.results = [job(db, now + place * 1e-6) for place, (_, job, _) in enumerate(self.jobs)]
-        self.errors = tables.write(db, now, LEASE_SECONDS, self.writes)
-        db.execute("COMMIT")
-
-    def settle(self, forget: Callable[[Claim], None]) -> list[tuple[Waiter, Any]]:
-        outcomes = []
-        for (claim, _, waiter), result in zip(self.jobs, self.results, strict=True):
-            if claim and isinstance(result, Exception):
-                forget(claim)
-            elif claim:
-                claim.taken(result, self.safe_until)
-            outcomes.append((waiter, result))
-        for claim, write, error in zip(self.claims, self.writes, self.errors, strict=True):
-            outcomes += claim.arrive(write, error, self.safe_until)
-            if write.release or isinstance(error, RunBusy):
-                forget(claim)
-        return outcomes
+    def __init__(self) -> None:
+        self.claims: dict[Claim, None] = {}
+        self.jobs: list[Job] = []
+        self.waiters: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        self.closers: list[threading.Event] = []
+        self.outcomes: dict[Job | str, Any] = {}
 
 
 class Writer:
     def __init__(self, address: Address) -> None:
-        self.lock = threading.Lock()  # Guards the queues, here and in claims. Never held over I/O.
+        self.lock = threading.RLock()  # Guards the queues, here and in claims. Never held over I/O.
         self.held: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()  # A dropped one lapses.
-        self.links = Link(address), Link(address)  # One for the thread; one for reads, which commits need not wait for.
-        self.me = tables.writer_name(address.remote)
+        self.links = _link(address), _link(address)  # For the thread; for reads, which commits need not wait for.
+        self.me = tables.writer_name(remote=bool(address.url))
         self._serial = itertools.count()
-        self._dirty: dict[Claim, None] = {}
-        self._jobs: list[tuple[Claim | None, Job, Waiter]] = []
-        self._drains: list[threading.Event] = []
+        self._next = Commit()
         self._bell = threading.Lock()  # Rung by releasing it: the cheapest signal between threads.
-        self._running = False
-        self._idle = True
+        self._running, self._idle = False, True
         self._used = self._renewed = time.monotonic()
 
     def hold(self, run_id: str) -> Claim:
@@ -93,46 +60,66 @@ class Writer:
             claim = self.held[run_id] = Claim(self, run_id, f"{self.me}{next(self._serial)}")
         return claim
 
-    async def take(self, run_id: str, create: bool) -> tuple[Claim, int]:
-        """A claim that is exclusive everywhere, and the number of facts stored."""
+    async def take(self, run_id: str, create: bool) -> Claim:
+        """A claim that is exclusive everywhere."""
         if (leaving := self.held.get(run_id)) and leaving.released:
             with contextlib.suppress(ToolturnError):
                 await leaving.release()
         claim = self.hold(run_id)
+
+        def job(db: Database, now: float) -> int | Exception:
+            return tables.take(db, now, LEASE_SECONDS, run_id, self.me, claim.holder, create)
+
+        with self.lock:  # In one step, or a renewal could come before the lease.
+            claim.safe_until, taking = _deadline(), self.submit(job)
         try:
-            return claim, await self.submit(
-                lambda db, now: tables.take(db, now, LEASE_SECONDS, run_id, self.me, claim.holder, create), claim
-            )
-        except asyncio.CancelledError:
-            self.abandon(claim)
+            stored = await taking
+        except ToolturnError:
+            self.forget(claim)
             raise
-
-    def abandon(self, claim: Claim) -> None:
-        """Release without waiting."""
+        except asyncio.CancelledError:
+            claim.abandon()
+            raise
         with self.lock:
-            claim.released = True
-            self.enqueue(claim, urgent=True)
+            claim.stored = stored
+        return claim
 
-    def enqueue(self, claim: Claim, *, urgent: bool) -> None:
-        """Called with the lock held."""
-        self._dirty[claim] = None
-        if urgent or self._idle:
-            self._ring()
-
-    def has_queued(self, claim: Claim) -> bool:
-        return claim in self._dirty
-
-    def submit(self, job: Job, taking: Claim | None = None) -> Waiter:
-        waiter = asyncio.get_running_loop().create_future()
+    def submit(self, job: Job) -> Awaitable[Any]:
         with self.lock:
-            self._jobs.append((taking, job, waiter))
-            self._ring()
-        return waiter
+            self._next.jobs.append(job)
+            return self.outcome(self._next, job)
 
-    def aside(self, work: Callable[[Database], T]) -> T | None:
-        """Do `work` in the calling thread. None if there is no journal."""
+    def enqueue(self, claim: Claim) -> Commit:
+        with self.lock:
+            self._next.claims[claim] = None
+            if self._idle:
+                self._ring()
+            return self._next
+
+    def forget(self, claim: Claim) -> None:
+        with self.lock:
+            if self.held.get(claim.run_id) is claim:
+                del self.held[claim.run_id]
+
+    async def outcome(self, commit: Commit, of: Job | str) -> Any:
+        """Have the commit made now, and give or raise what came of one part of it."""
+        waiter = None
+        with self.lock:
+            if not commit.outcomes:
+                loop = asyncio.get_running_loop()
+                commit.waiters.setdefault(loop, []).append(waiter := loop.create_future())
+                if commit is self._next:
+                    self._ring()
+        if waiter:
+            await waiter
+        if isinstance(outcome := commit.outcomes[of], Exception):
+            raise copy(outcome)
+        return outcome
+
+    def aside(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Do `work(db, *args)` in the calling thread. None if there is no journal."""
         try:
-            return self.links[1].run(work, create=False)
+            return self.links[1].run(lambda db: work(db, *args), create=False)
         finally:
             with self.lock:
                 self._used = time.monotonic()
@@ -141,13 +128,12 @@ class Writer:
 
     def close(self, seconds: float) -> None:
         """Write what is queued and disconnect. Any later use connects again."""
-        drained = threading.Event()
         with self.lock:
             if not self._running:
                 return
-            self._drains.append(drained)
+            self._next.closers.append(closed := threading.Event())
             self._ring()
-        drained.wait(seconds)
+        closed.wait(seconds)
 
     def _ring(self) -> None:
         if not self._running:
@@ -167,61 +153,86 @@ class Writer:
         now = time.monotonic()
         with self.lock:
             self._bell.acquire(blocking=False)
+            commit, self._next = self._next, Commit()
             if now >= renewal:
                 self._renewed = now
-                self._dirty.update((claim, None) for claim in self.held.values() if claim.safe_until)
-            batch = _Batch(list(self._dirty), self._jobs) if self._dirty or self._jobs else None
-            drains, self._dirty, self._jobs, self._drains = self._drains, {}, [], []
-            self._idle = batch is None
-        if batch:
-            self._commit(batch)
+                commit.claims.update((claim, None) for claim in self.held.values() if claim.safe_until)
+            writes = [claim.depart() for claim in commit.claims]
+            self._idle = not (writes or commit.jobs)
+        if not self._idle:
+            self._make(commit, writes)
             self._used = now
-        return self._rest(drains) if drains or now - self._used > _IDLE_SECONDS else True
+        return self._rest(commit.closers) if commit.closers or now - self._used > _IDLE_SECONDS else True
 
-    def _rest(self, drains: list[threading.Event]) -> bool:
+    def _make(self, commit: Commit, writes: list[tables.Write]) -> None:
+        def transact(db: Database) -> tuple[Deadline, list[Any], list[Any]]:
+            safe_until, now = _deadline(), db.begin()
+            results = [job(db, now + place * 1e-6) for place, job in enumerate(commit.jobs)]
+            errors = tables.write(db, now, LEASE_SECONDS, writes)
+            db.execute("COMMIT")
+            return safe_until, results, errors
+
+        made = failure = None
+        try:
+            if commit.jobs or any(write.has_row or write.facts for write in writes):
+                made = self.links[0].run(transact, create=True)
+        except Exception as error:
+            failure = JournalError(str(error))  # With no traceback, which would keep the claims alive.
+        safe_until, results, errors = made or ((0, 0), [failure] * len(commit.jobs), [failure] * len(writes))
+        with self.lock:
+            commit.outcomes = dict(zip(commit.jobs, results, strict=True))
+            for claim, write, refusal in zip(commit.claims, writes, errors, strict=True):
+                claim.arrive(write, refusal, safe_until)
+                commit.outcomes[claim.holder] = claim.error or refusal
+            commit.claims.clear()  # Or a claim, through its last commit, would keep the others alive.
+        for loop, waiters in commit.waiters.items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_wake, waiters)
+
+    def _rest(self, closers: list[threading.Event]) -> bool:
         """Disconnect, and say whether the thread is still needed."""
         used = self._used
         for link in self.links:
             link.close()
         with self.lock:
             leased = any(claim.safe_until for claim in self.held.values())
-            running = self._running = bool(leased or self._dirty or self._jobs or self._drains or self._used != used)
+            queued = self._next.claims or self._next.jobs or self._next.closers
+            running = self._running = bool(leased or queued or self._used != used)
             self._idle = self._idle or not running
-        for drained in drains:
-            drained.set()
+        for closed in closers:
+            closed.set()
         return running
 
-    def _commit(self, batch: _Batch) -> None:
-        batch.commit(self.links[0])
-        with self.lock:
-            outcomes = batch.settle(self.forget)
-        for loop in {waiter.get_loop() for waiter, _ in outcomes}:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_deliver, [pair for pair in outcomes if pair[0].get_loop() is loop])
 
-    def forget(self, claim: Claim) -> None:
-        """Called with the lock held."""
-        if self.held.get(claim.run_id) is claim:
-            del self.held[claim.run_id]
-
-
-def _deliver(outcomes: list[tuple[Waiter, Any]]) -> None:
-    for waiter, outcome in outcomes:
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
         if not waiter.done():
-            (waiter.set_exception if isinstance(outcome, Exception) else waiter.set_result)(outcome)
+            waiter.set_result(None)
+
+
+def _deadline() -> Deadline:
+    """Counted from before the database reads its clock, so it comes before the end of the lease."""
+    return time.monotonic() + LEASE_SECONDS * 0.9, time.time() + LEASE_SECONDS * 0.9
+
+
+def _link(address: Address) -> Database:
+    if address.url:
+        from .postgres import Postgres
+
+        return Postgres(address)
+    from .sqlite import SQLite
+
+    return SQLite(address)
 
 
 _writers: weakref.WeakValueDictionary[Address, Writer] = weakref.WeakValueDictionary()  # Kept by threads and claims.
 _writers_lock = threading.RLock()
-_forking: list[Writer] = []
+_forking = contextlib.ExitStack()
 
 
 def writer_for(address: Address) -> Writer:
     with _writers_lock:
-        writer = _writers.get(address)
-        if writer is None:
-            writer = _writers[address] = Writer(address)
-        return writer
+        return _writers.get(address) or _writers.setdefault(address, Writer(address))
 
 
 @atexit.register
@@ -234,24 +245,20 @@ def _close_all() -> None:
 
 def _before_fork() -> None:
     """No connection may cross a fork: the child's SQLite would count on file locks that only the parent has."""
-    _writers_lock.acquire()
-    _forking.extend(_writers.values())
-    for writer in _forking:
+    _forking.enter_context(_writers_lock)
+    for writer in _writers.values():
         for link in writer.links:
-            link.lock.acquire()
+            _forking.enter_context(link.lock)
             link.close()
 
 
 def _after_fork() -> None:
-    while _forking:
-        for link in _forking.pop().links:
-            link.lock.release()
-    _writers_lock.release()
+    _forking.pop_all().close()
 
 
 def _in_child() -> None:
-    for writer in _forking:
-        writer.lock = threading.Lock()
+    for writer in _writers.values():
+        writer.lock = threading.RLock()
         for claim in writer.held.values():
             claim.error = RunBusy(f"Run {claim.run_id!r} is held by the process that this one was forked from.")
         writer.held.clear()
