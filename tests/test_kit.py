@@ -428,7 +428,7 @@ import os, sys, pytest
 
 def test_unused():
     assert [name for name in sys.modules if name.startswith(("toolturn.", "aiohttp"))] == [
-        "toolturn.testing", "toolturn.testing.plugin"]
+        "toolturn.lazy", "toolturn.testing", "toolturn.testing.plugin"]
 
 def test_passes(fake_api):
     from toolturn import Agent

@@ -21,7 +21,7 @@ MODULES = ["toolturn", "toolturn.mcp", "toolturn.search", "toolturn.testing", "t
 RETURNED = {kind.__name__: kind for kind in (Stream, Usage, Entry, Problem)}
 NOT_MADE_BY_USERS = {"Run", "Call", "Connection", *RETURNED}
 INTERNAL = {
-    *(f"Call.{name}" for name in ("of", "result_block", "tool_name", "shown", "asked", "approved", "written")),
+    *(f"Call.{name}" for name in ("tool_name", "shown", "asked", "approved", "written")),
     *(f"Tool.{name}" for name in ("invoke", "toolset", "is_async", "takes_context")),
 }
 

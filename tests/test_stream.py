@@ -206,3 +206,17 @@ async def test_a_stream_that_is_left_at_once_is_cancelled(make_agent):
         with make_agent(api).stream_sync("Go") as blocking:
             pass
     assert stream.run.status == blocking.run.status == "cancelled"
+
+
+async def test_each_look_at_the_run_so_far_stays_as_it_was(make_agent):
+    looks = []
+    with FakeAPI([call("step")] * 3 + ["Done."]) as api:
+        async with make_agent(api, tools=[tool(lambda: "ok", name="step")]).stream("Go") as stream:
+            async for _ in stream:
+                run = stream.run
+                looks.append((run, len(run._state.bills), len(run._state.messages), len(run._state.open)))
+    assert len({look[1:] for look in looks}) > 3
+    for run, requests, messages, running in looks:
+        assert run.usage.requests == requests
+        assert messages <= len(run.messages) <= messages + 1
+        assert sum(not each.finished for each in run.calls) == running

@@ -3,8 +3,9 @@
 Names are imported when first used, so that the command line and `Toolbox` do not pay for the loop.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .lazy import export as _export
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -54,15 +55,4 @@ _HOMES = {
     "wire.history": "check_history",
     "wire.repair": "repair_history",
 }
-
-if not TYPE_CHECKING:  # Or type checkers would accept any name.
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return globals().setdefault(name, getattr(import_module(f".{home}", __name__), name))
-        raise AttributeError(f"module 'toolturn' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+_export(__name__, _HOMES)

@@ -9,32 +9,25 @@ from typing import Any, Generic, Literal, TypedDict, Unpack
 from typing_extensions import TypeForm
 
 from .blocking import wait
-from .errors import DefinitionError, UsageError
-from .limits import DEFAULT_LIMITS, Limits, checked
-from .loop import choice, opening
-from .loop.background import WAIT_TYPE, wait_tool
-from .loop.budget import check_price
+from .errors import UsageError
+from .limits import DEFAULT_LIMITS, Limits
+from .loop import opening
 from .loop.choice import ToolChoice
 from .loop.driver import Driver
 from .loop.journal import Journal
-from .loop.plan import Plan
 from .loop.run import OutputT, Run
 from .loop.stream import Stream, SyncStream
-from .params import Params, split
+from .params import Params
+from .planning import make_plan
 from .tools.call import Call, Decision, Hooks
+from .tools.collecting import ToolLike
 from .tools.tool import Tool
-from .tools.toolbox import ToolLike, collect, refuse_any
 from .transport.choose import choose
-from .wire.definitions import check_caps
-from .wire.json import JSON, plain
-from .wire.models import traits
-from .wire.request import Prefix
+from .wire.json import JSON, without
 
 Prompt = str | Sequence[Any]
 History = Run[Any] | Sequence[Any]
 Decisions = Mapping[str, Decision]
-
-MAX_LOADED = 100
 
 
 class Agent(Generic[OutputT]):
@@ -62,35 +55,24 @@ class Agent(Generic[OutputT]):
         client: Any = None,
         **params: Unpack[Params],
     ) -> None:
-        if not (isinstance(model, str) and model.strip()):
-            raise DefinitionError(f'model must be a name such as "claude-sonnet-5-6", not {model!r}.')
-        checked(limits)
         tools = list(tools) if isinstance(tools, Iterator) else tools
         journal = journal if isinstance(journal, Journal | None) else Journal(journal)
-        given = {name: value for name, value in locals().items() if name not in ("self", "params")}
-        self._settings: JSON = {**given, **params}
-        body, headers = split(params)
-        typed = _typed(output, body)
-        by_name, definitions = collect(tools)
+        self._settings: JSON = without(locals(), "self", "params") | dict(params)
+        self._plan = make_plan(
+            model,
+            tools=tools,
+            system=system,
+            tool_choice=tool_choice,
+            output=output,
+            limits=limits,
+            cache=cache,
+            search=search,
+            params=params,
+            hooks=Hooks(before_call, after_call, approver),
+            transport=choose(base_url, api_key, client),
+            store=journal._store if journal else None,
+        )
         self._settings["tools"] = list(tools or ())
-        chosen = choice.parse(tool_choice, by_name, definitions)
-        transport = choose(base_url, api_key, client)
-        able = traits(model, transport.platform)
-        by_name, definitions = _with_runtime_tools(by_name, definitions, model, search, chosen, able.async_tools)
-        refuse_any(
-            check_caps(definitions, model, typed and typed.format and typed.format["schema"], transport.platform)
-        )
-        check_price(limits, model)
-        self._plan = Plan(
-            Prefix(model, _system(system), definitions, body, headers, cache=cache, platform=transport.platform),
-            by_name,
-            chosen,
-            typed,
-            Hooks(before_call, after_call, approver),
-            limits,
-            transport,
-            journal._store if journal else None,
-        )
 
     @property
     def model(self) -> str:
@@ -223,47 +205,3 @@ class StreamArguments(TypedDict, total=False):
     resume: Run[Any] | str | None
     decisions: Decisions | None
     limits: Limits | None
-
-
-def _with_runtime_tools(
-    tools: dict[str, Tool[..., Any]], definitions: list[JSON], model: str, search: Any, chosen: JSON | None, waits: bool
-) -> tuple[dict[str, Tool[..., Any]], list[JSON]]:
-    """Adds the search tool if definitions are deferred, and `wait` if calls can run in the background."""
-    embedder = isinstance(search, os.PathLike) or (isinstance(search, str) and ("/" in search or os.sep in search))
-    if not embedder and search not in ("lexical", "semantic", False):
-        raise DefinitionError(f'search must be "lexical", "semantic", "owner/model", "./folder" or False: {search!r}.')
-    crowded = len(definitions) > MAX_LOADED
-    deferred = any(tool.defer for tool in tools.values()) or any(each.get("defer_loading") for each in definitions)
-    if search and (deferred or crowded):
-        from .search.deferring import defer
-
-        keep = {"read_result", (chosen or {}).get("name", "")}
-        semantic = search if embedder else search == "semantic"
-        tools, definitions = defer(tools, definitions, model, crowded, semantic, keep)
-    declared = next((each for each in definitions if each.get("type") == WAIT_TYPE), None)
-    if declared or (waits and any(tool.background for tool in tools.values())):
-        if "wait" in tools:
-            raise DefinitionError("With background tools the name 'wait' is the API's; rename that tool.")
-        tools = tools | {"wait": wait_tool(declared)}
-        definitions = definitions if declared else [*definitions, tools["wait"].definition]
-    return tools, definitions
-
-
-def _system(system: Any) -> Any:
-    system = plain(system) if isinstance(system, str | list | tuple) else system
-    if isinstance(system, list) and all(isinstance(block, dict) for block in system):
-        return [block for block in system if str(block.get("text")).strip()] or None
-    if not isinstance(system, str | None):
-        raise DefinitionError(f"system must be text or a list of text blocks, not {system!r:.100}.")
-    return system if system and system.strip() else None
-
-
-def _typed(output: Any, body: dict[str, Any]) -> Any:
-    if output is None or output is str:
-        return None
-    from .tools.output import Output
-
-    typed = Output(output)
-    if typed.format:
-        body["output_config"] = body.get("output_config", {}) | {"format": typed.format}
-    return typed

@@ -6,8 +6,9 @@ The caller's thread only waits, so this works where a loop is already running, a
 import asyncio
 import atexit
 import contextlib
+import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from .threads import disown_after_fork
@@ -61,6 +62,14 @@ def wait(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | No
     if errors:
         raise errors.pop()
     return values[0]
+
+
+def wind_up(close: Callable[[], Coroutine[Any, Any, None]], loop: asyncio.AbstractEventLoop) -> None:
+    """`wait`, for the cleanup of a generator: it may be collected on any thread, or once no other thread can run."""
+    if asyncio._get_running_loop() is loop:
+        asyncio.run_coroutine_threadsafe(close(), loop)
+    elif not sys.is_finalizing():
+        wait(close(), loop)
 
 
 def _serve(loop: asyncio.AbstractEventLoop, depth: int) -> None:

@@ -47,7 +47,7 @@ class Limits:
 DEFAULT_LIMITS = Limits()
 
 
-def checked(limits: object) -> Limits:
+def checked(limits: object, error: type[Exception] = DefinitionError) -> Limits:
     if not isinstance(limits, Limits):
-        raise DefinitionError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
+        raise error(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
     return limits

@@ -1,11 +1,10 @@
-"""OpenTelemetry spans by the GenAI conventions, and a log that text cannot forge. Spans cost nothing with no provider.
+"""OpenTelemetry spans by the GenAI conventions. They cost nothing with no provider.
 
 Spans leave out prompts, inputs and results unless OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT asks for them, and
 always the text of exceptions, which can hold any of those.
 """
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from typing import Any
 
 from .wire.content import as_blocks, blocks_of
 from .wire.json import JSON, clean, decode, encode
-from .wire.usage import Usage
+from .wire.request import Prefix, Request
+from .wire.usage import Bill, total
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _PROVIDERS = {"bedrock": "aws.bedrock", "mantle": "aws.bedrock", "vertex": "gcp.vertex_ai"}
@@ -29,74 +29,69 @@ _FINISHES = {
 _OFF = contextlib.nullcontext()
 
 
-def spelt_out(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _stays_text(record: logging.LogRecord) -> bool:
-    """A message is one line, and its traceback is indented: an exception can repeat whatever a model wrote."""
-    if not (message := record.getMessage()).isprintable():
-        record.msg, record.args = spelt_out(message), ()
-    if record.exc_info:
-        lines = logging.Formatter().formatException(record.exc_info).split("\n")
-        record.exc_text = "\n".join(f"  | {spelt_out(line)}" for line in lines)
-    return True
-
-
-for _name in ("toolturn", "toolturn.mcp"):  # A logger's filters do not see its children's records.
-    logging.getLogger(_name).addFilter(_stays_text)
-
-
 class Span:
     def __init__(self, span: Any) -> None:
         self.span = span
         asked = os.environ.get(_CAPTURE, "").strip().lower() in ("true", "span_only", "span_and_event")
         self.captures = asked and span.is_recording()
 
-    def set(self, attributes: JSON) -> None:
-        self.span.set_attributes({f"gen_ai.{key}": value for key, value in attributes.items() if value is not None})
+    def run(self, id: str, status: str, reason: str | None, bills: list[Bill]) -> None:
+        self._set({"conversation.id": id})
+        self._usage(bills)
+        self.span.set_attribute("toolturn.run.status", status)
+        if status == "failed":
+            self.fail(reason or "failed")
 
-    def content(self, key: str, value: Any) -> None:
-        if self.captures and value is not None:
-            value = _without_media(value) if key == "tool.call.result" else value
-            self.set({key: clean(value) if isinstance(value, str) else encode(value).decode()})
+    def request(self, run_id: str, request: Request, reply: JSON) -> None:
+        self._set({"conversation.id": run_id, "request.stream": True})
+        if self.captures:  # From the bytes, since a request for a summary is not the run's history.
+            sent = decode(request.body)
+            self._content("input.messages", list(map(_message, sent["messages"])))
+            self._content("system_instructions", list(map(_part, as_blocks(sent.get("system")))) or None)
+            self._content("output.messages", [_message(reply)] if reply else None)
+        if reply:
+            self._set({"response.id": reply.get("id"), "response.model": reply.get("model")})
+            self._set({"response.finish_reasons": reply.get("stop_reason") and [reply["stop_reason"]]})
+            self._usage([Bill(request.model, reply["usage"], 0)])
 
-    def messages(self, key: str, messages: list[JSON]) -> None:
-        if self.captures:
-            self.content(key, [_message(message) for message in messages])
-
-    def request(self, body: bytes) -> None:
-        """From the bytes, since a request for a summary is not the run's history."""
-        if self.captures:
-            sent = decode(body)
-            self.messages("input.messages", sent["messages"])
-            self.content("system_instructions", list(map(_part, as_blocks(sent.get("system")))) or None)
-
-    def usage(self, usage: Usage) -> None:
-        written, read = usage.cache_creation_input_tokens, usage.cache_read_input_tokens
-        self.set({"usage.input_tokens": usage.input_tokens + written + read})
-        self.set({"usage.output_tokens": usage.output_tokens})
-        self.set({"usage.cache_write.input_tokens": written, "usage.cache_read.input_tokens": read})
+    def call(self, id: str, name: str, input: JSON, status: str, content: Any = None) -> None:
+        self._set({"tool.name": name, "tool.call.id": id, "tool.type": "function"})
+        self._content("tool.call.arguments", input)
+        self._content("tool.call.result", _without_media(content))
+        self.span.set_attribute("toolturn.call.status", status)
 
     def fail(self, kind: str) -> None:
         self.span.set_attribute("error.type", kind)
         self.span.set_status(sys.modules["opentelemetry.trace"].StatusCode.ERROR)
 
+    def _set(self, attributes: JSON) -> None:
+        self.span.set_attributes({f"gen_ai.{key}": value for key, value in attributes.items() if value is not None})
 
-def provider(platform: str) -> str:
-    return _PROVIDERS.get(platform, "anthropic")
+    def _content(self, key: str, value: Any) -> None:
+        if self.captures and value is not None:
+            self._set({key: clean(value) if isinstance(value, str) else encode(value).decode()})
+
+    def _usage(self, bills: list[Bill]) -> None:
+        usage = total(bills)
+        written, read = usage.cache_creation_input_tokens, usage.cache_read_input_tokens
+        self._set(
+            {"usage.input_tokens": usage.input_tokens + written + read, "usage.output_tokens": usage.output_tokens}
+        )
+        self._set({"usage.cache_write.input_tokens": written, "usage.cache_read.input_tokens": read})
 
 
 def span(
-    operation: str, name: str, parent: Span | None = None, *, platform: str | None = None, model: str | None = None
+    operation: str, name: str = "", parent: Span | None = None, *, of: Prefix | None = None
 ) -> contextlib.AbstractContextManager[Span | None]:
     """The current span for the block, or None if nobody is tracing. Samplers see the platform and the model."""
     trace: Any = sys.modules.get("opentelemetry.trace")
     # Another thread may be half way through importing it.
     if not hasattr(trace, "get_tracer_provider") or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return _OFF
-    known = {"operation.name": operation, "provider.name": platform and provider(platform), "request.model": model}
-    return _span(trace, f"{operation} {name}".strip(), parent, {f"gen_ai.{k}": v for k, v in known.items() if v})
+    known = {"gen_ai.operation.name": operation}
+    if of:
+        known |= {"gen_ai.provider.name": _PROVIDERS.get(of.platform, "anthropic"), "gen_ai.request.model": of.model}
+    return _span(trace, f"{operation} {name}".strip(), parent, known)
 
 
 @contextlib.contextmanager

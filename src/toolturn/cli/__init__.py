@@ -15,6 +15,7 @@ from importlib import import_module
 import typer
 
 from ..errors import DefinitionError, ToolturnError, UsageError
+from ..logger import logger
 from .terminal import DEBUG, LogHandler, say
 
 COMMANDS = {  # Each is "module:function", or a module whose function is named `command`.
@@ -39,7 +40,6 @@ COMMANDS = {  # Each is "module:function", or a module whose function is named `
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    logger = logging.getLogger("toolturn")
     logging.lastResort = LogHandler(logging.WARNING)  # Other libraries log tracebacks and servers' words too.
     logger.addHandler(logging.lastResort)
     logger.propagate = False

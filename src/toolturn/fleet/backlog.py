@@ -1,11 +1,11 @@
 """Replies that earlier goes at a job ordered in batches. They are paid for, so each later go uses and counts them."""
 
 import asyncio
-import logging
 import math
 import time
 
 from ..errors import APIError
+from ..logger import logger
 from ..loop.purse import Purse
 from ..transport.base import Sender
 from ..transport.batches import Batches, custom_id, tag_of
@@ -28,7 +28,7 @@ class Backlog:
         """What did not succeed was not billed, and is simply asked again."""
         names = ", ".join(sorted(set(self._ledger.values())))
         text = "Collecting the job's earlier batches, which it waits for if they have not ended: %s"
-        notice = asyncio.get_running_loop().call_later(5, logging.getLogger("toolturn").warning, text, names)
+        notice = asyncio.get_running_loop().call_later(5, logger.warning, text, names)
         try:
             self._replies = await self._batches.earlier(self._ledger, like)
         except APIError as error:

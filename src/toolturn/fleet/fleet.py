@@ -12,7 +12,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, I
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from ..blocking import background_loop, wait
+from ..blocking import background_loop, wait, wind_up
 from ..errors import APIError, UsageError
 from ..loop.background import WAIT_TYPE
 from ..loop.budget import JOB_OUT_OF_MONEY
@@ -79,11 +79,8 @@ class Fleet:
             wait(self._open(), loop)
             while runs := wait(self._step(self._take()), loop):  # Read here: a cursor belongs to its thread.
                 yield from runs
-        finally:  # An iterator that was dropped may be collected on any thread, or once no other thread can run.
-            if asyncio._get_running_loop() is loop:
-                asyncio.run_coroutine_threadsafe(self._close(), loop)
-            elif not sys.is_finalizing():
-                wait(self._close(), loop)
+        finally:
+            wind_up(self._close, loop)
 
     async def _open(self) -> None:
         plan, job, prefix = self._plan, self._job, self._plan.prefix

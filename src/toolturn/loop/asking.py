@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 from .. import tracing
 from ..errors import APIError
 from ..wire.content import strip_thinking
-from ..wire.json import JSON
 from ..wire.request import Request
-from ..wire.usage import Bill, total
 from . import choice
 from .facts import Asked, Ending, Replied, Said, ThinkingDropped
 from .listener import Listener
@@ -56,8 +54,8 @@ class Asker:
         if window and (self.overflow or (requests.measured and requests.tokens > window * NEARLY_FULL)):
             from .summary import make_room
 
-            if (outcome := await make_room(self, window)) is not False:
-                return outcome
+            if (step := await make_room(self, window)) != "send":
+                return step
         wanted = state.max_tokens or requests.prefix.max_tokens
         max_tokens, binding = await driver.allowance.output_tokens(requests.tokens, wanted)
         if binding and max_tokens <= requests.prefix.thinking_budget:
@@ -77,12 +75,12 @@ class Asker:
         idle = self.driver.limits.idle_seconds
         request = request._replace(tag=next_tag(self.state))
         try:
-            with tracing.span("chat", request.model, platform=self.plan.prefix.platform, model=request.model) as span:
+            with tracing.span("chat", request.model, of=self.plan.prefix) as span:
                 try:
                     await self.plan.transport.send(request, listener.reply, idle, self.driver.allowance.seconds_left())
                 finally:
                     if span:
-                        self._describe(span, request, listener.reply.message)
+                        span.request(self.driver.log.id, request, listener.reply.message)
         except APIError as error:
             self._record_failure(listener, "api" if error.retryable else error.type, error)
             return error
@@ -114,15 +112,6 @@ class Asker:
         driver.notice(f"{error} Retry {failures} of {driver.limits.retries} in {delay:.1f} s.")
         await asyncio.sleep(delay)
         return None
-
-    def _describe(self, span: tracing.Span, request: Request, message: JSON) -> None:
-        span.set({"conversation.id": self.driver.log.id, "request.stream": True})
-        span.request(request.body)
-        if message:
-            span.set({"response.id": message.get("id"), "response.model": message.get("model")})
-            span.set({"response.finish_reasons": message.get("stop_reason") and [message["stop_reason"]]})
-            span.usage(total([Bill(request.model, message["usage"], 0)]))
-            span.messages("output.messages", [message])
 
     def _can_force(self) -> bool:
         prefix = self.plan.prefix

@@ -9,7 +9,7 @@ from ..errors import UsageError
 from ..limits import Limits
 from ..wire.json import JSON
 from ..wire.request import Prefix
-from ..wire.usage import Bill, cost, total
+from ..wire.usage import Bill, total
 from .facts import Ending, Fact, Replied, Stopped
 from .state import State
 
@@ -120,10 +120,9 @@ def check_price(limits: Limits, model: str) -> None:
 
 
 def priced(bill: Bill) -> Decimal:
-    dollars = cost([bill])
-    if dollars is None:
+    if bill.dollars is None:
         raise UsageError(
             f"Limits.cost cannot be kept: no price is known for {bill.model}. "
             "Use Limits(tokens=...), or upgrade genai-prices."
         )
-    return dollars
+    return bill.dollars

@@ -74,7 +74,8 @@ class Calls(Runner):
     async def run_open(self) -> bool:
         """Take the open calls as far as they go. False if some now wait."""
         state = self.state
-        for id in dict.fromkeys([*(id for id in state.open if id not in state.turn), *state.turn]):
+        turn = dict.fromkeys(state.turn)
+        for id in [*(id for id in state.open if id not in turn), *turn]:
             if id not in self._live:
                 job = self.submit(state.calls[id])
                 if not job.settled:

@@ -5,8 +5,7 @@ The latest exchange is never summarised: the model has yet to act on it.
 
 from collections.abc import Iterator
 
-from ..tools.results import to_content
-from ..tools.results.media import Media
+from ..tools.results.cutting import cut_text
 from ..wire.content import as_blocks, blocks_in, blocks_of, strip_thinking, text_block
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
@@ -91,8 +90,8 @@ def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSO
         parts = blocks_of(block) if block["type"] == "tool_result" else [block]
         text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in parts)
         chars = size * len(text) // len(encode(text)) if len(encode(text)) > size else size
-        content, _ = to_content(text, chars=chars, media=Media(), call_id="", readable=False)
-        return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content or "[cut]")[0]
+        content = cut_text(text.strip() or "[cut]", chars, None).content
+        return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content)[0]
 
     return strip_thinking([m | {"content": list(map(short, blocks_of(m)))} for m in messages])
 

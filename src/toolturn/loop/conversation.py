@@ -1,6 +1,5 @@
 """What people read from a run's state: its messages and its answer."""
 
-import copy
 from typing import TYPE_CHECKING, Any
 
 from ..tools.call import not_run
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
 def conversation(state: State) -> list[JSON]:
     """The history, with the message that would be sent next if it is complete."""
     if limit_inside(state) and not pending(state):  # As a history, it does without the rest of those calls.
-        state = copy.copy(state)
-        state.calls, state.open, state.news = dict(state.calls), dict(state.open), dict(state.news)
+        state = state.copy()
         for id in list(state.open):
             result = not_run(state.calls[id], "the run reached a limit.")
             apply(state, CallFinished(id, result.outcome, result.content, at=state.at))

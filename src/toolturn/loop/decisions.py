@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import DefinitionError, ToolError, UsageError
 from ..tools.call import Answer, Approve, Call, Deny, Result, Retry
 from ..tools.tool import Tool
-from ..tools.vetting import denied, edited
+from ..tools.vetting import decided, edited
 from .facts import CallFinished, Decided, Fact, Nested, Resumed
 from .state import State
 
@@ -66,11 +66,9 @@ def decide(
         case Retry(attempt) if call.reason == "unknown_outcome" and attempt == call.attempt:
             check_fit(tools, call)
             return Decided(own, "retry")
-        case Deny() if call.reason in ("approval", "unknown_outcome"):
-            outcome, text, _, _ = denied(call, decision)
-            return Decided(own, "deny", result=_finished(call, encode(call, text)._replace(outcome=outcome)))
-        case Answer(value) if call.reason in ("approval", "unknown_outcome"):
-            return Decided(own, "answer", result=_finished(call, encode(call, value)))
+        case Deny() | Answer() if call.reason in ("approval", "unknown_outcome"):
+            finished = CallFinished(own, *decided(call, decision, encode)[:3])
+            return Decided(own, "deny" if isinstance(decision, Deny) else "answer", result=finished)
     return None
 
 
@@ -91,7 +89,3 @@ def _tool_for(tools: Tools, call: Call) -> Tool[..., Any]:
             "Bring the tool back, or deny or answer the call."
         )
     return tools[call.tool_name]
-
-
-def _finished(call: Call, result: Result) -> CallFinished:
-    return CallFinished(call.id, result.outcome, result.content, result.whole)

@@ -11,9 +11,8 @@ from .. import tracing
 from ..blocking import wait
 from ..errors import APIError, ToolturnError, UsageError
 from ..limits import Limits
+from ..logger import logger
 from ..tools.vetting import ask
-from ..tools.vetting import log as logger
-from ..wire.usage import total
 from . import toolchanges
 from .asking import Asker
 from .budget import Allowance
@@ -24,7 +23,7 @@ from .facts import Ending, Fact, Nested, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
-from .state import State, apply, due, limit_inside, pending
+from .state import State, apply, due, held_up, pending
 
 CANCELLED = Ending("cancelled")
 
@@ -63,37 +62,20 @@ class Driver:
         return Run(self.log, self.plan.output, self.state)
 
     async def drive(self) -> None:
-        with tracing.span("invoke_agent", "", platform=self.plan.prefix.platform, model=self.plan.prefix.model) as span:
-            self.calls.span, billed = span, len(self.state.bills)
-            try:
-                await self._drive()
-            finally:
-                if span:
-                    self._describe(span, billed)
-
-    def _describe(self, span: tracing.Span, billed: int) -> None:
-        ending = self.state.stopped or CANCELLED
-        span.set({"conversation.id": self.log.id})
-        span.usage(total(self.state.bills[billed:]))
-        span.span.set_attribute("toolturn.run.status", ending.status)
-        if ending.status == "failed":
-            span.fail(ending.reason or "failed")
-
-    async def _drive(self) -> None:
-        ending = CANCELLED
-        try:
+        ending, billed = CANCELLED, len(self.state.bills)
+        with tracing.span("invoke_agent", of=self.plan.prefix) as self.calls.span:
             try:
                 ending = await self._advance()
             except Exception as error:
                 await self.calls.drain()
                 ending = Ending("failed", error.type if isinstance(error, APIError) else type(error).__name__)
                 raise
-        finally:
-            self.closing = True
-            try:
-                await self.calls.stop()
             finally:
-                self._stop(ending)
+                self.closing = True
+                try:
+                    await self.calls.stop()
+                finally:
+                    self._stop(ending, billed)
 
     async def _advance(self) -> Ending:
         state = self.state
@@ -106,10 +88,7 @@ class Driver:
             elif step == "run_calls":
                 if not await self.calls.run_open() and not await self._ask_approver():
                     await self.calls.drain()
-                    reasons = {call.reason for call in pending(state)}
-                    if not reasons and (limit := limit_inside(state)):
-                        return limit
-                    return Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
+                    return held_up(state)
             elif step == "wait_for_news":
                 await self.changed()
             else:
@@ -119,12 +98,14 @@ class Driver:
                     return step
         return CANCELLED
 
-    def _stop(self, ending: Ending) -> None:
+    def _stop(self, ending: Ending, billed: int) -> None:
         if ending is CANCELLED:
             step = due(self.state)
             ending = step if isinstance(step, Ending) else CANCELLED  # Too late to cancel.
             self.calls.close_open()
         self.record(Stopped(*ending))
+        if span := self.calls.span:
+            span.run(self.log.id, *ending, self.state.bills[billed:])
 
     async def _ask_approver(self) -> bool:
         """Whether any call was decided."""
@@ -132,7 +113,7 @@ class Driver:
         if self.failure:
             raise self.failure
         approver, decided = self.plan.hooks.approver, False
-        for call in pending(self.state) if approver else ():
+        for call in pending(self.state):
             if approver and call.reason == "approval" and (decision := await ask(approver, call)):
                 try:
                     fact = decide(self.calls.tools, self.state, call.id, decision, self.calls.encode, self.log.added)

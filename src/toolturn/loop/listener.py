@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..tools.call import Call
+from ..tools.call import call_of
 from ..wire.json import JSON, clean
 from ..wire.stream import Reply
 from . import choice
@@ -77,7 +77,7 @@ class Listener:
 
     def _start_early(self, index: int) -> bool:
         driver, block = self._driver, self.reply.content[index]
-        call = Call.of(block, self._ids[index])
+        call = call_of(block, self._ids[index])
         tool = driver.calls.tools.get(call.tool_name)
         if not (tool and tool.read_only and not (tool.background or inner_plan(tool)) and self.reply.complete(index)):
             return False

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import DefinitionError, UsageError
-from ..limits import Limits
+from ..limits import Limits, checked
 from ..threads import in_thread
 from ..tools.call import Decision
 from ..wire.json import without
@@ -51,10 +51,8 @@ async def resume(
 ) -> Driver:
     if not isinstance(run, Run | str) or not isinstance(decisions or {}, Mapping):
         raise UsageError("resume takes a Run or its id, and decisions as a dict from call id to decision.")
-    if not isinstance(limits, Limits | None):
-        raise UsageError(f"limits must be a Limits, such as Limits(turns=20), not {limits!r}.")
-    if limits:
-        check_price(limits, plan.prefix.model)
+    if limits is not None:
+        check_price(checked(limits, UsageError), plan.prefix.model)
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
         log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..tools.call import result_block
 from ..wire.content import TOOL_CHANGES, blocks_in, blocks_of, text_block
 from ..wire.json import JSON
 
@@ -17,18 +18,16 @@ def draft(state: "State") -> list[JSON]:
     for call in map(state.calls.__getitem__, state.turn):
         if call.content is None:
             note = f"Call {call.tool_use_id} is running in the background. Its result will follow."
-            content.append(call.result_block(note, status="running"))
-        elif call.status == "ok":
-            content.append(call.result_block(call.content))
+            content.append(result_block(call, note, "running"))
         else:
-            content.append(call.result_block(call.content, is_error=True))
+            content.append(result_block(call))
     if state.paused or (state.server_calls and not content):
         return content
     texts = []
     for id, progress in state.news.items():
         call = state.calls[id]
         status = "running" if call.content is None else "completed" if call.status == "ok" else "failed"
-        result = call.result_block(call.content or progress, status=status)
+        result = result_block(call, progress, status)
         if id in state.orphans:
             texts += quoted(result)
         else:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..limits import Limits
 from ..tools.call import Hooks
-from ..tools.tool import Tool
+from ..tools.tool import Tools
 from ..transport.base import Sender
 from ..wire.json import JSON
 from ..wire.request import Prefix
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, repr=False)
 class Plan:
     prefix: Prefix
-    tools: dict[str, Tool[..., Any]]
+    tools: Tools
     tool_choice: JSON | None
     output: "Output[Any] | None"
     hooks: Hooks

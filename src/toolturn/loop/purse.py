@@ -7,14 +7,14 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from decimal import Decimal
 
 from ..errors import UsageError
-from ..wire.usage import Bill, cost
+from ..wire.usage import Bill
 from .budget import Allowance, affordable, rates
 from .state import next_tag
 
 
 class Purse:
     def __init__(self, dollars: Decimal, model: str, *, batch: bool) -> None:
-        if cost([Bill(model, {}, time.time())]) is None:
+        if Bill(model, {}, time.time()).dollars is None:
             raise UsageError(
                 f"max_cost cannot be kept: no price is known for {model}. Leave it out, or upgrade genai-prices."
             )
@@ -70,4 +70,4 @@ class Purse:
 
     def _price(self, bill: Bill) -> Decimal:
         """A gateway may answer under a name that has no price."""
-        return cost([bill]) or cost([bill._replace(model=self._model)]) or Decimal(0)
+        return bill.dollars or Bill(self._model, bill.usage, bill.at).dollars or Decimal(0)

@@ -47,6 +47,14 @@ class Run(Generic[OutputT]):
     def _state(self) -> State:
         return replay(self._facts)
 
+    def _now(self) -> "Run[OutputT]":
+        """The same run with the facts that have come since. Only those are replayed."""
+        now: Run[OutputT] = Run(self._log, self._output)
+        if now._count == self._count:
+            return self
+        now._state = replay(self._log.facts[self._count : now._count], self._state)
+        return now
+
     @property
     def status(self) -> Status:
         return self._state.stopped.status if self._state.stopped else "running"

@@ -7,13 +7,14 @@ A call goes from `new` to `running` to an outcome, by way of `waiting` if it nee
 the run is resumed goes back to `new` if it is safe to repeat, and otherwise waits.
 """
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from ..tools.call import Call, not_run
+from ..tools.call import Call, approved, call_of, not_run
 from ..wire.content import blocks_in, strip_thinking, text_block, track_server_calls
 from ..wire.json import JSON, encode
 from ..wire.markers import without_markers
@@ -57,22 +58,36 @@ class State:
     answer: list[JSON] = field(default_factory=list)
     """Its content, after that of the replies which it resumes."""
     forcing: bool = False
+    """`tool_choice` asks for a call that has not been made yet."""
     in_words: bool = False
+    """The model has been told so in a message."""
     container: str | None = None
     max_tokens: int | None = None
     window: int | None = None
     faults: dict[str, int] = field(default_factory=dict)
+    """How many of each kind there have been since the last good reply."""
     turns: int = 0
     bills: list[Bill] = field(default_factory=list)
     seconds: float = 0
+    """How long the run had been worked on at its latest fact, whose time is `at`."""
     at: float = 0
     ending: Ending | None = None
     """How the latest reply says that the run ends, once its calls have."""
     stopped: Ending | None = None
+    """How the run ended. None while it is being run, and after a crash."""
+
+    def copy(self) -> "State":
+        """Facts that are applied to the copy leave this one as it is."""
+        other = copy.copy(self)
+        for name in self.__slots__:
+            if isinstance(value := getattr(self, name), list | dict | set):
+                setattr(other, name, value.copy())
+        other.children = {id: child.copy() for id, child in self.children.items()}
+        return other
 
 
-def replay(facts: Iterable[Fact]) -> State:
-    state = State()
+def replay(facts: Iterable[Fact], since: State | None = None) -> State:
+    state = since.copy() if since else State()
     for fact in facts:
         apply(state, fact)
     return state
@@ -117,6 +132,13 @@ def limit_inside(state: State) -> Ending | None:
     """The run's limit that stopped an agent which it called. That call stays open, so resuming goes on there."""
     endings = (state.children[id].stopped for id in state.open if state.calls[id].reason == "agent")
     return next((ending for ending in endings if ending and ending.status == "limit"), None)
+
+
+def held_up(state: State) -> Ending:
+    """How a run ends whose open calls can go no further."""
+    reasons = {call.reason for call in pending(state)}
+    waiting = Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
+    return waiting if reasons else limit_inside(state) or waiting
 
 
 def with_resumed(state: State, content: list[JSON]) -> list[JSON]:
@@ -200,7 +222,7 @@ def _enter(state: State, fact: f.Replied) -> None:
     ids = iter(fact.calls)
     for block in fact.content:
         if block["type"] == "tool_use":
-            call = Call.of(block, next(ids))
+            call = call_of(block, next(ids))
             state.calls[call.id], state.open[call.id] = call, None
             if why := fact.barred.get(call.id):
                 _call_finished(state, f.CallFinished(call.id, "not_run", not_run(call, why).content, at=fact.at))
@@ -247,15 +269,14 @@ def _call_finished(state: State, fact: f.CallFinished) -> None:
 
 
 def _decided(state: State, fact: f.Decided) -> None:
+    call = state.calls[fact.id]
     if fact.result:
         _call_finished(state, fact.result)
-        return
-    _change(state, fact.id, status="new", reason=None)
-    if fact.decision == "approve":
-        _change(state, fact.id, approved="as_shown")
+    elif fact.decision == "retry":
+        _change(state, fact.id, status="new", reason=None)
+    else:
+        state.calls[fact.id] = approved(call, fact.input)
     if fact.input is not None:
-        _change(state, fact.id, approved="edited", input=fact.input)
-        call = state.calls[fact.id]
         _queue(state, f"The approver changed the input of call {call.tool_use_id} to: {encode(fact.input).decode()}")
 
 

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import queue
-import sys
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, NoReturn, Self
 
-from ..blocking import background_loop, wait
+from ..blocking import background_loop, wait, wind_up
 from ..errors import UsageError
 from ..wire.json import clean
 from .driver import Driver
@@ -33,9 +32,10 @@ class _Stream(Generic[OutputT]):
     def run(self) -> Run[OutputT]:
         """The run so far."""
         driver = self._entered()
-        if not self._run and not (self._so_far and self._so_far._count == len(driver.log.facts)):
-            self._so_far = Run(driver.log, driver.plan.output)
-        return self._run or self._so_far  # type: ignore[return-value]
+        if self._run:
+            return self._run
+        self._so_far = self._so_far._now() if self._so_far else Run(driver.log, driver.plan.output)
+        return self._so_far
 
     def cancel(self) -> None:
         """Stop the run. No call starts after this, and the stream goes on to its `end` event. Safe from any thread."""
@@ -174,10 +174,9 @@ class SyncStream(_Stream[OutputT]):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._ended and not error:
             self._raise_any()
-        elif not sys.is_finalizing():  # A generator that holds this block may be collected then, or on any thread.
+        else:
             self.cancel()
-            if asyncio._get_running_loop() is not self._loop:
-                wait(self._finish(error), self._loop)
+            wind_up(lambda: self._finish(error), self._loop)
 
     def __iter__(self) -> Self:
         self._entered()

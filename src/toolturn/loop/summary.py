@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 ATTEMPTS = 5
 _FULL = Ending("limit", "model_context_window_exceeded")
 
+Step = Ending | Literal["send"] | None
+"""The run ends; or the request is worth sending as it is; or, with None, something has changed and the loop goes on."""
 
-async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | None:
-    """One step towards a history that fits. False if there is none to take, and the request is worth sending."""
+
+async def make_room(asker: "Asker", window: int) -> Step:
+    """One step towards a history that fits."""
     state, requests = asker.state, asker.requests
     error, tokens = asker.overflow or (None, requests.tokens)
     overflows = state.faults.get("too_long", 0)
@@ -31,22 +34,21 @@ async def make_room(asker: "Asker", window: int) -> Ending | Literal[False] | No
     room = (window * 0.9 - requests.prefix.tokens * scale) * 0.75 ** max(0, overflows - 1)
     if count := compaction.cut(state.messages, sizes, room):
         before = state.messages
-        outcome = await _summarise(asker, count, int(sum(sizes[:count])), room)
+        step = await _summarise(asker, count, int(sum(sizes[:count])), room)
         left = int(requests.prefix.tokens * scale + sum(sizes[count:]))
         if error and state.messages is not before and left > window:  # Sending it would only be refused again.
             asker.overflow = error, left
-        if outcome is not False:
-            return outcome
+        if step != "send":
+            return step
     if error is None:
-        return False
+        return "send"
     if (messages := compaction.shortened(state.messages, sizes, room * 0.8)) is None:
         raise error
     _replace(asker, messages, "Results too long for the context window were shortened.")
     return None
 
 
-async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Ending | Literal[False] | None:
-    """False if the summary is no shorter than what it would replace."""
+async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> Step:
     driver, state, prefix = asker.driver, asker.state, asker.requests.prefix
     max_tokens, binding = await driver.allowance.output_tokens(tokens + prefix.tokens, max(prefix.max_tokens, 4096))
     if binding and max_tokens <= prefix.thinking_budget:
@@ -70,7 +72,7 @@ async def _summarise(asker: "Asker", count: int, tokens: int, room: float) -> En
     if summary:
         messages = compaction.summarised(state, count, summary, room)
         if estimate(encode(messages)) >= estimate(encode(state.messages)):
-            return False
+            return "send"  # The summary is no shorter than what it would replace.
         _replace(asker, messages, f"The context window was nearly full, so {count} messages were summarised.")
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..tools.tool import Tool, as_tool
+from ..tools.tool import Tools, as_tool
 from ..wire.json import JSON, without
 from .background import WAIT_TYPE
 from .facts import Said, ToolsChanged
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from .driver import Driver
 
 
-def add(driver: "Driver", functions: Iterable[Any]) -> dict[str, Tool[..., Any]]:
+def add(driver: "Driver", functions: Iterable[Any]) -> Tools:
     state, known = driver.state, definitions(driver.state)
-    added: dict[str, Tool[..., Any]] = {}
+    added: Tools = {}
     for tool in map(as_tool, functions):
         if tool.toolset:
             raise UsageError(f"A toolset cannot be added in mid-run; give {tool.name!r} to the agent from the start.")

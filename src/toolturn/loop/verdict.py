@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
-from ..tools.vetting import log
+from ..logger import logger
 from ..wire.blocks import CALL_ID
 from ..wire.content import THINKING, declined, is_server_call, open_server_calls
 from ..wire.json import JSON
@@ -183,7 +183,7 @@ def _answer(case: _Case) -> None:
             except ToolError as correction:
                 case.fault("output", note=str(correction))
             except Exception as error:
-                log.exception("A validator of the output type raised")
+                logger.exception("A validator of the output type raised")
                 case.fault("output", note=f"Checking your answer failed with {type(error).__name__}. Answer again.")
 
 

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import DefinitionError
+from ..logger import logger
 from ..tools.context import Context
 from ..tools.results.blocks import Blocks
-from ..tools.tool import Tool
-from ..tools.vetting import log
+from ..tools.tool import Tool, Tools
 from ..wire.definitions import is_custom
 from ..wire.json import JSON, without
 from ..wire.models import traits
@@ -20,7 +20,6 @@ HITS = 5
 TOPICS = 40
 _NO_TOPIC = {"add", "all", "and", "create", "delete", "find", "for", "from", "get", "list", "set", "the", "update"}
 
-Tools = dict[str, Tool[..., Any]]
 Embedder = bool | str | os.PathLike[str]
 
 
@@ -57,7 +56,7 @@ class _Forgiving(ToolIndex):
         try:
             return super()._embed(model)
         except DefinitionError as error:
-            log.warning("Tools are searched by their words alone. %s", error)
+            logger.warning("Tools are searched by their words alone. %s", error)
             return None
 
 

@@ -3,8 +3,9 @@
 Names are imported when first used, since pytest loads this package's plugin into every session.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ..lazy import export as _export
 
 if TYPE_CHECKING:
     from .api import FakeAPI
@@ -25,15 +26,4 @@ _HOMES = {
     "replaying": "replay replay_sync",
     "script": "Step broken call error pause raw raw_call reply thinking",
 }
-
-if not TYPE_CHECKING:  # Or type checkers would accept any name.
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return globals().setdefault(name, getattr(import_module(f".{home}", __name__), name))
-        raise AttributeError(f"module 'toolturn.testing' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+_export(__name__, _HOMES)

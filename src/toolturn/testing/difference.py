@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..tracing import spelt_out
+from ..logger import spelt_out
 from ..wire.json import encode
 
 _SHOWN = 300

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ..errors import DefinitionError
 from ..wire.json import JSON
@@ -42,12 +43,6 @@ class Call(msgspec.Struct, frozen=True):
     written: JSON | None = None
     """The input as the model wrote it, before any hook or approver."""
 
-    @classmethod
-    def of(cls, block: JSON, id: str) -> "Call":
-        caller = (block.get("caller") or {}).get("type", "direct")
-        input = block.get("input", {})
-        return cls(id, block["name"], input, block["id"], block.get("toolset_name"), caller, written=input)
-
     @property
     def tool_name(self) -> str:
         return self.toolset_name or self.name
@@ -65,11 +60,29 @@ class Call(msgspec.Struct, frozen=True):
         """The result before it was cut to size."""
         return self.whole or self.content
 
-    def result_block(self, content: Any, **marks: Any) -> JSON:
-        block = {"type": "tool_result", "tool_use_id": self.tool_use_id, "content": content, **marks}
-        if self.toolset_name:
-            block["toolset_name"] = self.toolset_name
-        return block
+
+def call_of(block: JSON, id: str) -> Call:
+    caller, input = (block.get("caller") or {}).get("type", "direct"), block.get("input", {})
+    return Call(id, block["name"], input, block["id"], block.get("toolset_name"), caller, written=input)
+
+
+def approved(call: Call, input: JSON | None) -> Call:
+    """The call, free to run as it was shown or with this input."""
+    if input is None:
+        return replace(call, status="new", reason=None, approved="as_shown")
+    return replace(call, status="new", reason=None, approved="edited", input=input)
+
+
+def result_block(call: Call, content: Any = None, status: str | None = None) -> JSON:
+    """The `tool_result` of a call that has ended. That of a background call has a `status` in place of `is_error`."""
+    block = {"type": "tool_result", "tool_use_id": call.tool_use_id, "content": call.content or content}
+    if status:
+        block["status"] = status
+    elif call.status != "ok":
+        block["is_error"] = True
+    if call.toolset_name:
+        block["toolset_name"] = call.toolset_name
+    return block
 
 
 class Result(NamedTuple):
@@ -78,10 +91,6 @@ class Result(NamedTuple):
     whole: str | None = None
     error: BaseException | None = None
     """For logs and stream listeners. It is neither sent nor stored."""
-
-    def block(self, call: Call) -> JSON:
-        marks = {} if self.outcome == "ok" else {"is_error": True}
-        return call.result_block(self.content, **marks)
 
 
 def not_run(call: Call, why: str, outcome: Outcome = "not_run") -> Result:

@@ -1,6 +1,7 @@
 """What a running tool knows about its call."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -9,6 +10,9 @@ from typing_extensions import TypeVar
 from ..errors import UsageError
 
 Deps = TypeVar("Deps", default=Any)
+
+listener: ContextVar[Callable[[Any], None] | None] = ContextVar("listener", default=None)
+"""Hears the progress of the calls that this task makes outside an agent's run."""
 
 
 @dataclass(slots=True)
@@ -24,7 +28,7 @@ class Context(Generic[Deps]):
     """The name that the model called: for a toolset, that of the member."""
     cancelled: bool = False
     """Set at a timeout or cancellation. A sync tool cannot be interrupted, so a long one should look at it."""
-    _report: Callable[[Any], None] | None = field(default=None, repr=False)
+    _report: Callable[[Any], None] | None = field(default_factory=listener.get, repr=False)
     _whole_result: Callable[[str], str | None] = field(default=lambda call_id: None, repr=False)
     _result_chars: int = field(default=100_000, repr=False)
     _driver: Any = field(default=None, repr=False)

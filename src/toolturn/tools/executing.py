@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..errors import ToolError
+from ..logger import logger
 from ..threads import in_thread
 from ..wire.json import plain
 from .call import Call, Deny, Result
 from .job import Interrupted, Job
 from .tool import Tool
-from .vetting import callback, log
+from .vetting import callback
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -60,7 +61,7 @@ def _for_the_model(call: Call, error: BaseException) -> ToolError:
     kind = type(error)
     if kind.__name__ == "ToolError" and kind.__module__.startswith("anthropic."):  # The SDK's, meant for the model too.
         return ToolError(str(error))
-    log.error("The tool %s raised", call.name, exc_info=error)
+    logger.error("The tool %s raised", call.name, exc_info=error)
     return ToolError(f"The tool failed with an unexpected {kind.__name__}.")
 
 
@@ -82,7 +83,7 @@ async def _after(hook: Any, call: Call, value: Any) -> tuple[Any, Exception | No
             raise ToolError(changed.reason if changed else "a check refused it.")
     except Exception as refusal:
         if not isinstance(refusal, ToolError):
-            log.exception("after_call raised, so the result of %s is withheld", call.name)
+            logger.exception("after_call raised, so the result of %s is withheld", call.name)
         why = str(refusal) if isinstance(refusal, ToolError) else type(refusal).__name__
         return ToolError(f"The tool ran, but its result was withheld: {why}"), refusal
     return value if changed is None or changed is True else changed, None

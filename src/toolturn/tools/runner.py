@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from .. import tracing
 from ..errors import ToolError, ToolturnError
 from ..limits import Limits
+from ..logger import logger
 from ..wire.json import JSON
 from .call import Call, Hooks, Outcome, Result, not_run
 from .context import Context
@@ -24,7 +25,7 @@ from .job import Job, Memory, Suspended
 from .results import to_content
 from .results.media import Media
 from .tool import Tool
-from .vetting import Cleared, Hold, log, unknown_tool, vet
+from .vetting import Cleared, Hold, unknown_tool, vet
 
 GRACE_SECONDS = 2
 REPEATS = 3
@@ -97,7 +98,7 @@ class Runner:
             tools=self.tools,
             browser=call.toolset_name == "browser",
         )
-        return Result(outcome, content or "", whole, error)
+        return Result(outcome, content, whole, error)
 
     def interrupt(self, job: Job) -> None:
         """Ask a job to stop. It is settled when it does."""
@@ -151,7 +152,7 @@ class Runner:
             raise
         except BaseException as error:
             if not isinstance(error, asyncio.CancelledError):
-                log.exception("The call to %s was cut short", job.call.name)
+                logger.exception("The call to %s was cut short", job.call.name)
             outcome = job.stopped("cancelled")
         finally:
             self._settle(job, outcome)
@@ -250,15 +251,13 @@ class Runner:
 
 
 def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> None:
-    span.set({"tool.name": call.name, "tool.call.id": call.tool_use_id, "tool.type": "function"})
-    span.content("tool.call.arguments", call.input)
-    waits = outcome is not None or isinstance(sys.exception(), Suspended)
-    status = outcome.outcome if isinstance(outcome, Result) else "waiting" if waits else "cancelled"
-    span.span.set_attribute("toolturn.call.status", status)
     if isinstance(outcome, Result):
-        span.content("tool.call.result", outcome.content)
+        span.call(call.tool_use_id, call.name, call.input, outcome.outcome, outcome.content)
         if outcome.outcome != "ok":
             span.fail(type(outcome.error).__name__ if outcome.error else outcome.outcome)
+    else:
+        waits = outcome or isinstance(sys.exception(), Suspended)
+        span.call(call.tool_use_id, call.name, call.input, "waiting" if waits else "cancelled")
 
 
 async def _ended(jobs: Iterable[Job], seconds: float) -> None:

@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from ..errors import DefinitionError, ToolError
 from ..wire.definitions import check_definition
@@ -15,6 +15,7 @@ from ..wire.json import JSON, plain
 from .arguments import Checker
 from .arguments.aliases import tool_name
 from .context import Context
+from .options import FLAGS, SENT, Options, check_options
 from .signatures import Signature
 from .signatures.functions import is_async, layers
 from .signatures.hints import jsonable
@@ -23,44 +24,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-
-class Options(TypedDict, total=False):
-    name: str | None
-    description: str | None
-    read_only: bool
-    idempotent: bool
-    approval: bool | Callable[[dict[str, Any]], Any]
-    exclusive: bool
-    timeout: float | None
-    strict: bool
-    background: bool
-    defer: bool
-    input_examples: list[JSON] | None
-    allowed_callers: list[str] | None
-    eager_input_streaming: bool | None
-    cache_control: JSON | None
-
-
-_FLAGS = ("read_only", "idempotent", "approval", "exclusive", "strict", "background", "defer")
 _NOTHING: Any = object()
-_SENT = ("allowed_callers", "eager_input_streaming", "cache_control")
-
-
-def _list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
-
-
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    **dict.fromkeys(_FLAGS, (lambda v: isinstance(v, bool), "True or False")),
-    "approval": (lambda v: isinstance(v, bool) or callable(v), "True, False or a function of the input"),
-    "name": (lambda v: v is None or (isinstance(v, str) and v != ""), "a non-empty string"),
-    "description": (lambda v: v is None or isinstance(v, str), "a string"),
-    "timeout": (lambda v: v is None or (type(v) in (int, float) and v > 0), "a positive number of seconds"),
-    "input_examples": (lambda v: v is None or _list_of(dict, v), "a list of inputs, each a dict"),
-    "allowed_callers": (lambda v: v is None or _list_of(str, v), 'a list such as ["direct"]'),
-    "eager_input_streaming": (lambda v: v is None or isinstance(v, bool), "True or False"),
-    "cache_control": (lambda v: v is None or (isinstance(v, dict) and "type" in v), '{"type": "ephemeral"}'),
-}
 
 
 class Tool(Generic[P, R]):
@@ -155,10 +119,10 @@ class Tool(Generic[P, R]):
 
     def _define(self, function: Any, source: Any, options: Mapping[str, Any]) -> Self:
         name = options.get("name") or source.name
-        _check_options(name, options)
+        check_options(name, options)
         functools.update_wrapper(self, function, updated=())
         vars(self).update(
-            {flag: options.get(flag, False) for flag in _FLAGS},
+            {flag: options.get(flag, False) for flag in FLAGS},
             timeout=options.get("timeout"),
             source_name=name,
             source_schema=source.schema,
@@ -200,7 +164,7 @@ class Tool(Generic[P, R]):
             definition["strict"] = True
         if options.get("input_examples"):
             definition["input_examples"] = [self._example(*pair) for pair in enumerate(options["input_examples"])]
-        definition.update((key, options[key]) for key in _SENT if options.get(key) is not None)
+        definition.update((key, options[key]) for key in SENT if options.get(key) is not None)
         sent: JSON = plain(definition)
         if "input_examples" in sent or "allowed_callers" in sent:  # The rest is legal by construction.
             for problem in check_definition(sent, "definition"):
@@ -228,13 +192,7 @@ class Tool(Generic[P, R]):
         return sent
 
 
-def _check_options(name: str, options: Mapping[str, Any]) -> None:
-    for key, value in options.items():
-        if key not in _RULES:
-            raise TypeError(f"Tool {name!r}: unknown option {key!r}; the options are {', '.join(_RULES)}")
-        holds, expected = _RULES[key]
-        if not holds(value):
-            raise DefinitionError(f"Tool {name!r}: {key} must be {expected}, not {value!r}")
+Tools = dict[str, Tool[..., Any]]
 
 
 @overload
@@ -244,7 +202,7 @@ def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: 
 def tool(function: Any = _NOTHING, /, **options: Unpack[Options]) -> Any:
     """Make a `Tool` of a function: its signature gives the schema and its docstring the descriptions."""
     if function is _NOTHING:
-        _check_options(options.get("name") or "@tool", options)
+        check_options(options.get("name") or "@tool", options)
         return functools.partial(tool, **options)
     if isinstance(function, MethodType) and isinstance(function.__func__, Tool):  # Under @classmethod.
         function = function.__func__.__get__(function.__self__)

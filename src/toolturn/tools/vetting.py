@@ -1,22 +1,19 @@
 """What stands between a call and its tool: lookup, validation, hooks and approval. In doubt, nothing runs."""
 
 import difflib
-import hashlib
 import inspect
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from ..errors import ToolError, UsageError
+from ..logger import logger
 from ..threads import in_thread
+from ..wire import json
 from ..wire.json import JSON, plain
-from .call import Answer, Approve, Call, Decision, Deny, Hooks, Result, not_run
+from .call import Answer, Approve, Call, Deny, Hooks, Result, not_run
 from .tool import Tool
-
-log = logging.getLogger("toolturn")
 
 _PROSE = ("description", "title")
 
@@ -57,7 +54,7 @@ async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Resul
     except ToolError as error:
         return not_run(call, str(error))
     except Exception as error:
-        log.exception("A check of a call to %s raised, so the call was not run", tool.name)
+        logger.exception("A check of a call to %s raised, so the call was not run", tool.name)
         return not_run(call, f"a check before it failed ({type(error).__name__}).")._replace(error=error)
     waits = call.shown != digest(tool) if call.approved else await _needs_approval(tool, input)
     return Hold(input, digest(tool)) if waits else Cleared(input, arguments)
@@ -69,17 +66,17 @@ async def _needs_approval(tool: Tool[..., Any], input: JSON) -> bool:
     try:
         verdict = await callback(tool.approval, tool.validate(input))
     except Exception:
-        log.exception("The approval predicate of %s raised, so the call waits for approval", tool.name)
+        logger.exception("The approval predicate of %s raised, so the call waits for approval", tool.name)
         return True
     return bool(verdict)
 
 
-async def ask(approver: Callable[[Call], Any], call: Call) -> Decision | None:
+async def ask(approver: Callable[[Call], Any], call: Call) -> Approve | Deny | Answer | None:
     """The approver's decision. True and False approve and deny; anything unclear decides nothing."""
     try:
         verdict = await callback(approver, replace(call, input=plain(call.input)))
     except Exception:
-        log.exception("The approver raised, so the call to %s is not approved", call.name)
+        logger.exception("The approver raised, so the call to %s is not approved", call.name)
         return None
     if isinstance(verdict, bool):
         return Approve() if verdict else Deny()
@@ -104,6 +101,14 @@ def denied(call: Call, denial: Deny) -> Result:
     return not_run(call, f"it was denied. {denial.reason or ''}".strip(), "denied")
 
 
+def decided(call: Call, decision: Deny | Answer, encode: Callable[[Call, Any], Result]) -> Result:
+    """The result of a waiting call that a person has settled."""
+    if isinstance(decision, Answer):
+        return encode(call, decision.value)
+    outcome, text, _, _ = denied(call, decision)
+    return encode(call, text)._replace(outcome=outcome)
+
+
 def unknown_tool(call: Call, names: Iterable[str]) -> Result:
     name, names = call.tool_name[:128], list(names)
     near = names if len(names) <= 20 else difflib.get_close_matches(name, names, 10, 0.4)
@@ -114,7 +119,7 @@ def unknown_tool(call: Call, names: Iterable[str]) -> Result:
 
 def digest(tool: Tool[..., Any]) -> str:
     """What an approval is bound to. Rewording a tool leaves it as it is; changing a parameter or default does not."""
-    return hashlib.sha256(msgspec.json.encode(_without_prose(tool.source_schema), order="sorted")).hexdigest()[:16]
+    return json.digest(_without_prose(tool.source_schema))
 
 
 def _without_prose(schema: Any) -> Any:

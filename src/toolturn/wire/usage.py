@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import NamedTuple
+from functools import cached_property
 
 from .json import JSON
 
@@ -13,10 +13,19 @@ _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_token
 _BASE64 = re.compile(rb'"data":"([A-Za-z0-9+/=]{1000,})"')
 
 
-class Bill(NamedTuple):
+@dataclass
+class Bill:
     model: str
     usage: JSON
     at: float
+
+    @cached_property
+    def dollars(self) -> Decimal | None:
+        """At list prices, or None if a price is unknown."""
+        try:
+            return _price(self)
+        except LookupError:
+            return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +52,8 @@ def total(bills: Iterable[Bill]) -> Usage:
 
 
 def cost(bills: Iterable[Bill]) -> Decimal | None:
-    """Dollars at list prices, or None if a model's price is unknown."""
-    try:
-        return sum(map(_price, bills), Decimal(0))
-    except LookupError:
-        return None
+    prices = [bill.dollars for bill in bills]
+    return None if any(price is None for price in prices) else sum(filter(None, prices), Decimal(0))
 
 
 def context_tokens(usage: JSON) -> int:

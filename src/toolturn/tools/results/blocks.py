@@ -5,13 +5,13 @@ four for good.
 """
 
 import base64
-import logging
 import os
 import sys
 from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from ...logger import logger
 from ...wire.content import text_block
 from ...wire.json import JSON, clean, plain
 from .formats import PDF, Refused, sniff
@@ -94,7 +94,7 @@ class Builder:
         except Exception:
             reason = "it is malformed"
         note = f"[{_noun(value)} left out: {reason}]"
-        logging.getLogger("toolturn").warning("In a tool's result: %r", note)
+        logger.warning("In a tool's result: %r", note)
         return [text_block(note)]
 
     def _build(self, value: Any) -> list[JSON]:

@@ -5,25 +5,19 @@ admitted once is paid for until the end. The figures are those of the strictest 
 """
 
 import base64
-import io
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...wire.json import JSON
 from ...wire.models import traits
-from .formats import DAMAGED, PDF, Refused, check_size, image_size, pdf_pages, sniff
+from .formats import PDF, Refused, image_size, pdf_pages, sniff
+from .images import FULL, SAFE_SIDE, fit
 
 MAX_BYTES = 15_000_000  # In base64. Bedrock takes 20 MB a request; the rest is for a context window full of text.
 MAX_IMAGE_BYTES = 5_000_000  # In base64.
 MAX_PAGES = 100
-MAX_SIDE = 8000
 MANY = 20  # With more images than this in a request, every one of them must fit within SAFE_SIDE.
-SAFE_SIDE = 2000
-
-_MIN_IMAGE_BYTES = 100_000  # An image squeezed into less room than this would not be worth seeing.
-_READABLE = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "ICO", "PPM", "AVIF")  # None runs an outside program.
-_FULL = "the conversation has no room left for it within the API's request size"
 
 
 class Media:
@@ -46,7 +40,7 @@ class Media:
             self._read_history()
             self._check_image(large=False)
             room = min(MAX_IMAGE_BYTES, MAX_BYTES - self._bytes) // 4 * 3
-            data, original, size = _fit(image, room)
+            data, original, size = fit(image, room)
             self._add_image(large=max(size) > SAFE_SIDE)
             note = "[image scaled from {}x{} to {}x{} pixels]".format(*original, *size)
             return self._source(data), note if size != original else None
@@ -56,7 +50,7 @@ class Media:
         with self._lock:
             self._read_history()
             if len(data) > (MAX_BYTES - self._bytes) // 4 * 3:
-                raise Refused(f"it is {len(data):,} bytes, and {_FULL}")
+                raise Refused(f"it is {len(data):,} bytes, and {FULL}")
             pages = pdf_pages(data)
             room = min(MAX_PAGES, self._max_images() - self._images) - self._pages
             if pages > room:
@@ -128,58 +122,3 @@ class Media:
 def wants_citations(block: JSON) -> bool:
     citations = block.get("citations")
     return isinstance(citations, dict) and citations.get("enabled") is True
-
-
-def _fit(image: Any, room: int) -> tuple[bytes, tuple[int, int], tuple[int, int]]:
-    """An image of at most `room` bytes, its size as given, and its size now."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        size = image_size(image)
-        if max(size) > MAX_SIDE or len(image) > room:
-            raise Refused(
-                f"it is {size[0]}x{size[1]} pixels and {len(image):,} bytes, over the limit of {MAX_SIDE} pixels a side"
-                f" or {max(room, 0):,} bytes; with toolturn[images] installed it would be shrunk"
-            ) from None
-        return image, size, size
-    data = image if isinstance(image, bytes) else b""
-    size = image_size(data) if sniff(data) else (0, 0)
-    try:
-        picture = Image.open(io.BytesIO(data), formats=_READABLE) if image is data else image
-        check_size(*picture.size)
-        picture.load()
-        # Scaled even while the API would take it: one large image would limit the conversation to MANY for good.
-        if size == picture.size and max(size) <= SAFE_SIDE and len(data) <= room:
-            return data, size, size
-        photo = picture.format in ("JPEG", "MPO")
-        picture = ImageOps.exif_transpose(picture)
-        data, size = _shrink(picture, room, photo=photo)
-    except Refused:
-        raise
-    except Exception:
-        raise Refused(DAMAGED if sniff(data) else "it is not a readable image") from None
-    return data, picture.size, size
-
-
-def _shrink(picture: Any, room: int, *, photo: bool) -> tuple[bytes, tuple[int, int]]:
-    from PIL import Image
-
-    if picture.mode.startswith(("I", "F")):  # More than 8 bits a pixel: a plain conversion would clip it to white.
-        picture = picture.convert("F")
-        peak = max(picture.getextrema()[1], 255)
-        picture = picture.point(lambda level: level * (255 / peak))
-    picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    side = SAFE_SIDE
-    while True:
-        picture.thumbnail((side, side))
-        out = io.BytesIO()
-        picture.save(out, "JPEG" if photo else "PNG", quality=85, compress_level=3, icc_profile=None)
-        if out.tell() <= room:
-            return out.getvalue(), picture.size
-        if room < _MIN_IMAGE_BYTES:
-            raise Refused(_FULL)
-        if photo:
-            side = max(picture.size) * 3 // 4
-        elif picture.mode == "RGBA":
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
-        photo = True

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from contextlib import suppress
 from datetime import date, time
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -46,7 +46,6 @@ class Renderer:
     """Renders one result, and sets aside what `is_content` picks out."""
 
     drawn = repeated = place = 0
-    declared: frozenset[type] = frozenset()
     placed = False
     """Whether the result is content, or a list with content among its items. Such content is left as it was."""
 
@@ -60,7 +59,7 @@ class Renderer:
 
     def result(self, value: Any) -> Any:
         if type(value) is not dict:
-            value = self.draw(value) if _is_lazy(value) else value
+            value = self.draw(value) if is_lazy(value) else value
             self.place = 2 if type(value) in (list, tuple) else 1
         return self.data(value)
 
@@ -108,6 +107,12 @@ class Renderer:
             items[-1] = f"[incomplete: only {MAX_DRAWN:,} items are taken from iterators]"
         return items
 
+    @cached_property
+    def _models(self) -> Any:
+        from .models import Models
+
+        return Models(self.data)
+
     def _again(self, data: Any, size: int) -> Any:
         if self.repeated + size > MAX_REPEATED:
             return "[repeats a value shown above]"
@@ -154,8 +159,8 @@ class Renderer:
             return _binary(raw)
         if isinstance(value, BaseException):
             return str(value) if isinstance(value, ToolError) else kind.__name__
-        if _is_model(value):
-            return self._model(value)
+        if is_model(value):
+            return self._models.render(value)
         if (fields := _fields(kind)) is not None:
             return self._dict({name: getattr(value, name, None) for name in fields})
         if hasattr(kind, "tolist") and getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
@@ -177,46 +182,12 @@ class Renderer:
         if isinstance(value, Mapping):
             return self._dict(value)
         if isinstance(value, Set) and not hasattr(value, "mapping"):  # A dict's views have an order of their own.
-            return _sorted(self._list(value))
-        if isinstance(value, range) or _is_lazy(value):
+            return in_order(self._list(value))
+        if isinstance(value, range) or is_lazy(value):
             return self._list(self.draw(iter(value)))
         if isinstance(value, Sized) and isinstance(value, Iterable) and not isinstance(value, UserString):
             return self._dict(dict(value)) if hasattr(value, "keys") else self._list(value)  # Database rows have keys.
         return value.getvalue() if isinstance(value, io.StringIO) else _describe(value)
-
-    def _model(self, model: Any) -> Any:
-        """A pydantic model as its own serializers write it; if they fail, a field at a time."""
-        kind = type(model)
-        # Pydantic shows only the fields of the class that was declared, not those that a subclass adds.
-        base: Any = next((base for base in kind.__mro__ if base in self.declared), kind) if self.declared else kind
-        shown = None if base is kind else {*base.__pydantic_fields__, *base.__pydantic_computed_fields__}
-        with suppress(Exception):
-            return self.data(self._dump(model, shown))
-        if kind.__pydantic_decorators__.model_serializers:
-            return f"[{kind.__name__} could not be shown: its serializer failed]"
-        fields: JSON = {}
-        for name, info in _model_fields(model).items():
-            if getattr(info, "repr", True) and not getattr(info, "exclude", False) and (not shown or name in shown):
-                fields |= self._field(model, name, info)
-        return self.data(fields.get("root") if model.__pydantic_root_model__ else fields)
-
-    def _field(self, model: Any, name: str, info: Any) -> Any:
-        if not model.__pydantic_root_model__:
-            with suppress(Exception):
-                return self._dump(model, {name})
-        held = vars(model) | (model.model_extra or {})
-        serializers = type(model).__pydantic_decorators__.field_serializers.values()
-        # A serializer may be there to mask the value, so its failure must not reveal it.
-        masked = any({name, "*"} & set(each.info.fields) for each in serializers) or "Serializer" in repr(info)
-        if masked or name not in held or getattr(info, "exclude_if", None):
-            return {name: "[could not be shown: its serializer failed]"}
-        self.declared |= _models_in(getattr(info, "annotation", None))
-        return {name: held[name]}
-
-    def _dump(self, model: Any, include: set[str] | None) -> Any:
-        if any(_is_lazy(item) for name, item in vars(model).items() if not include or name in include):
-            raise TypeError("pydantic would draw from an iterator without end, or use it up and then fail")
-        return _mend(model, model.model_dump(mode="json", include=include, warnings=False, fallback=self.data))
 
 
 def as_bytes(value: Any) -> bytes | None:
@@ -225,23 +196,13 @@ def as_bytes(value: Any) -> bytes | None:
     return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
 
 
-def _is_lazy(value: Any) -> bool:
+def is_lazy(value: Any) -> bool:
     """Whether it is an iterator to draw from. An open file is not: reading it may block for ever."""
     return hasattr(type(value), "__next__") and not issubclass(type(value), io.IOBase)
 
 
-def _is_model(value: Any) -> bool:
+def is_model(value: Any) -> bool:
     return "pydantic.main" in sys.modules and isinstance(value, sys.modules["pydantic.main"].BaseModel)
-
-
-def _models_in(annotation: Any) -> frozenset[type]:
-    own = [annotation] if isinstance(annotation, type) and hasattr(annotation, "__pydantic_root_model__") else []
-    return frozenset(own).union(*map(_models_in, get_args(annotation)))
-
-
-def _model_fields(model: Any) -> JSON:
-    kind = type(model)
-    return {**kind.__pydantic_fields__, **dict.fromkeys(model.model_extra or ()), **kind.__pydantic_computed_fields__}
 
 
 @lru_cache(maxsize=256)
@@ -269,35 +230,7 @@ def _describe(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text) if text.startswith("<") else text
 
 
-def _mend(value: Any, dumped: Any) -> Any:
-    """Pydantic's dump of a value, less the fields kept out of a `repr`, with sets in order and NaN kept."""
-    if type(dumped) is list:
-        if isinstance(value, Sized) and isinstance(value, Iterable) and len(value) == len(dumped):
-            dumped = [_mend(*pair) for pair in zip(value, dumped, strict=True)]
-            return _sorted(dumped) if isinstance(value, Set) else dumped
-    elif type(dumped) is not dict:
-        return value if dumped is None and type(value) is float and not math.isfinite(value) else dumped
-    elif isinstance(value, Explicit):
-        return value
-    elif isinstance(value, Mapping):
-        # The keys may have been turned into text, or some dropped, as a TypedDict drops extra ones.
-        items = value.values() if len(value) == len(dumped) else [value.get(key) for key in dumped]
-        return {key: _mend(item, dumped[key]) for key, item in zip(dumped, items, strict=True)}
-    if _is_model(value) and value.__pydantic_root_model__:
-        return _mend(value.root, dumped)
-    if type(dumped) is dict and (_is_model(value) or dataclasses.is_dataclass(value)):
-        infos = _model_fields(value) if _is_model(value) else value.__dataclass_fields__
-        held = getattr(value, "__dict__", None)
-        for name, info in infos.items():
-            key = name if name in dumped else getattr(info, "serialization_alias", None)
-            if key in dumped and not getattr(info, "repr", True):
-                del dumped[key]
-            elif key in dumped and type(dumped[key]) not in (str, int):
-                dumped[key] = _mend(held[name] if held and name in held else getattr(value, name, None), dumped[key])
-    return dumped
-
-
-def _sorted(items: list[Any]) -> list[Any]:
+def in_order(items: list[Any]) -> list[Any]:
     try:
         return sorted(items)
     except TypeError:
