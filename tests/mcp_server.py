@@ -43,6 +43,9 @@ def call(id, name, arguments, meta):
             send(id=id, error=error)
         case {"do": "die"}:
             os._exit(3)
+        case {"do": "leave"}:
+            answer("bye")
+            os._exit(0)
         case {"do": "freeze"}:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(60)
@@ -64,7 +67,7 @@ def page(cursor):
     tools, start, size = settings.get("tools", TOOLS), int(cursor or 0), settings.get("page", 100)
     more = {"nextCursor": str(start + size)} if start + size < len(tools) else {}
     listing = {"tools": tools[start : start + size], "resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
-    return listing | ({"nextCursor": "0"} if settings.get("circle") else more)
+    return listing | ({"nextCursor": "0"} if settings.get("circle") else more) | settings.get("listing", {})
 
 
 note(f"pid {os.getpid()}")

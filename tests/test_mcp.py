@@ -144,6 +144,19 @@ async def test_pages_are_joined_sorted_prefixed_and_filtered(server):
         await connect(server(circle=True)).__aenter__()
 
 
+@pytest.mark.parametrize(("listing", "count"), [({"tools": None}, 0), ({"nextCursor": ""}, 3), ({"ttlMs": "no"}, 3)])
+async def test_a_listing_as_real_servers_spell_it(server, listing, count):
+    async with connect(server(modern=True, listing=listing)) as tools:
+        assert len(tools) == count
+
+
+async def test_input_that_utf8_cannot_carry_does_not_end_the_connection(server):
+    async with connect(server()) as tools:
+        first = (await about(tools))["pid"]
+        assert (await use(tools, "echo", a="\ud83d"))["content"] == '{"a": "\\ufffd"}'
+        assert (await about(tools))["pid"] == first
+
+
 @pytest.mark.parametrize("modern", [False, True])
 async def test_an_unusable_tool_is_set_aside_and_the_rest_work(server, caplog, modern):
     listed = [
@@ -258,6 +271,14 @@ async def test_a_death_between_calls_costs_no_call(server):
         await until(lambda: not server.living())
         await asyncio.sleep(0.05)
         assert (await about(tools))["pid"] != first
+
+
+async def test_a_server_that_ends_with_status_zero_costs_no_call(server):
+    async with connect(server()) as tools:
+        assert (await use(tools, "act", do="leave"))["content"] == '"bye"'
+        await until(lambda: not server.living())
+        await asyncio.sleep(0.05)
+        assert (await use(tools, "echo"))["content"] == "{}"
 
 
 async def test_a_server_that_cannot_restart_is_tried_again_for_each_call(server, tmp_path):

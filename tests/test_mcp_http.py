@@ -3,7 +3,10 @@
 import asyncio
 import base64
 import contextlib
+import logging
 import socket
+import ssl
+import subprocess
 import sys
 
 import pytest
@@ -11,9 +14,21 @@ import uvicorn
 from aiohttp import web
 from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver import MCPServer
-from test_mcp import png, text, until, use
+from test_mcp import installed, png, text, until, use
 
-from toolturn import Context, DefinitionError, Deny, Document, Image, Limits, SearchResult, Toolbox, UsageError, tool
+from toolturn import (
+    Context,
+    DefinitionError,
+    Deny,
+    Document,
+    Image,
+    Limits,
+    SearchResult,
+    Tool,
+    Toolbox,
+    UsageError,
+    tool,
+)
 from toolturn.mcp import ServerError, as_server, connect
 
 
@@ -34,27 +49,34 @@ class Sessions:
     """A server of the older kind, which keeps sessions and wants a key. A call says how it is to fail."""
 
     def __init__(self):
-        self.session, self.calls, self.port = 1, 0, 0
+        self.session, self.calls, self.port, self.opened, self.lost = 1, 0, 0, 0, 404
 
-    async def start(self):
+    async def start(self, tls=None):
         app = web.Application()
         app.router.add_post("/mcp", self.post)
-        self.runner = web.AppRunner(app)
+        app.router.add_post("/moved/{status}", self.moved)
+        self.runner = web.AppRunner(app, access_log=None)
         await self.runner.setup()
-        await web.TCPSite(self.runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self.runner, "127.0.0.1", self.port, ssl_context=tls).start()
         self.port = self.runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}/mcp?token=secret"
+
+    async def moved(self, request):
+        return web.Response(status=int(request.match_info["status"]), headers={"Location": "/mcp?token=secret"})
 
     async def post(self, request):
         message, session = await request.json(), str(self.session)
         if request.headers.get("Authorization") != "Bearer secret":
             return web.Response(status=401)
         if message["method"] == "initialize":
+            self.opened += 1
             result = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
         elif request.headers.get("mcp-session-id") != session:
-            return web.Response(status=404)
+            return web.Response(status=self.lost)
         elif "id" not in message:
             return web.Response(status=202)
+        elif message["method"] == "ping":
+            result = {}
         elif message["method"] == "tools/list":
             result = {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]}
         else:
@@ -81,27 +103,79 @@ async def sessions():
 KEY = {"Authorization": "Bearer secret"}
 
 
-async def test_http_failures_tell_never_arrived_from_unknown(sessions):
-    async with connect(sessions.url, headers=KEY) as tools:
-        lost = ["drop", "text/event-stream", "application/json", "text/html", 202, 408, 500, 504]
-        for how in [*lost, 403, 429]:
+@pytest.mark.parametrize("path", ["/mcp", "/moved/307"])
+async def test_http_failures_tell_never_arrived_from_unknown_and_keep_the_session(sessions, path):
+    async with connect(sessions.url.replace("/mcp", path), headers=KEY) as tools:
+        lost = ["drop", "text/event-stream", "application/json", "text/html", 202, 303, 408, 500, 504]
+        for how in [*lost, 400, 403, 429]:
             before = sessions.calls
             said = (await use(tools, "act", fail=how))["content"]
             assert ("effect is unknown" if how in lost else "refused the call") in said, how
             assert (await use(tools, "act"))["content"] == "done"
             assert sessions.calls == before + 2
+    assert sessions.opened == 1
 
 
-async def test_an_http_server_that_restarts_is_reconnected(sessions):
+@pytest.mark.parametrize("status", [404, 400])
+async def test_calls_that_meet_an_expired_session_run_once_on_a_new_one(sessions, status):
     async with connect(sessions.url, headers=KEY) as tools:
-        sessions.session += 1
-        assert "refused the call with HTTP 404" in (await use(tools, "act"))["content"]
-        assert (await use(tools, "act"))["content"] == "done"
+        sessions.session, sessions.lost = 2, status
+        results = await asyncio.gather(*(use(tools, "act") for _ in range(5)))
+        assert ([result["content"] for result in results], sessions.calls, sessions.opened) == (["done"] * 5, 5, 2)
+        assert "refused the call with HTTP 404" in (await use(tools, "act", fail=404))["content"]
+        assert sessions.calls == 7  # Sent again once, not for ever.
+
+
+async def test_an_outage_costs_only_the_calls_made_during_it(sessions):
+    async with connect(sessions.url, headers=KEY) as tools:
         await sessions.runner.cleanup()
         assert "was not run" in (await use(tools, "act"))["content"]
         await sessions.start()
         assert (await use(tools, "act"))["content"] == "done"
-    assert sessions.calls == 2
+    assert (sessions.calls, sessions.opened) == (1, 1)
+
+
+async def test_the_url_stays_out_of_the_log(sessions, caplog):
+    with caplog.at_level(logging.INFO):
+        async with connect(sessions.url, headers=KEY) as tools:
+            await use(tools, "act", fail=500)
+    assert "failed" in caplog.text and "secret" not in caplog.text
+
+
+async def test_a_proxy_is_used_as_for_the_api(sessions, monkeypatch):
+    seen = []
+
+    async def refuse(reader, writer):
+        seen.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name)
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
+        port = proxy.sockets[0].getsockname()[1]
+        monkeypatch.setenv("http_proxy", f"http://127.1:{port}")  # Spelt so that it passes for another machine.
+        async with connect(sessions.url, headers=KEY) as tools:
+            assert ((await use(tools, "act"))["content"], seen) == ("done", [])
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{port}")
+        with pytest.raises(ServerError, match=r"cannot be reached \(403"):
+            await connect(sessions.url.replace("http", "https"), headers=KEY).__aenter__()
+    assert seen[0].startswith(b"CONNECT") and b"secret" not in seen[0]
+
+
+async def test_a_certificate_is_checked(sessions, tmp_path, monkeypatch):
+    key, pem = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = [installed("openssl"), "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", key, "-out", pem]
+    subprocess.run([*command, "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"], capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem, key)
+    await sessions.runner.cleanup()
+    await sessions.start(tls)
+    connection = connect(sessions.url.replace("http", "https"), headers=KEY)
+    with pytest.raises(ServerError, match="name its certificate in SSL_CERT_FILE"):
+        await connection.__aenter__()
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    async with connection as tools:
+        assert (await use(tools, "act"))["content"] == "done"
 
 
 async def test_a_failed_connection_says_why_and_shows_no_secret(sessions):
@@ -113,6 +187,7 @@ async def test_a_failed_connection_says_why_and_shows_no_secret(sessions):
 
     assert "HTTP 401. Check the credentials" in await failure(sessions.url)
     assert "HTTP 404" in await failure(sessions.url.replace("/mcp", "/other"))
+    assert "HTTP 301, a redirect" in await failure(sessions.url.replace("/mcp", "/moved/301"))
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         assert "cannot be reached" in await failure(f"http://127.0.0.1:{deaf.getsockname()[1]}/secret")
@@ -142,6 +217,39 @@ async def test_the_official_server_over_http():
         assert "timed out" in (await use(tools, "forever", seconds=0.3))["content"]
         await until(lambda: events)
         assert (await use(tools, "rows", count=0))["content"] == "[]"
+
+
+async def test_arguments_that_go_into_headers():
+    def routed(kind):
+        schema = {"type": "object", "properties": {"region": {"type": kind, "x-mcp-header": "Region"}}}
+        return Tool.from_definition({"name": kind, "input_schema": schema}, lambda input: input["region"])
+
+    async with hosted(as_server(Toolbox([routed("string"), routed("array")])).streamable_http_app()) as url:
+        connection = connect(url)
+        async with connection as tools:
+            assert (await use(tools, "string", region="eu"))["content"] == "eu"  # The server checks the header.
+    assert list(connection.set_aside) == ["array"]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_served_progress_reaches_its_own_client_in_order(mode):
+    def work(label: str, ctx: Context) -> None:
+        for value in (label, {"progress": 5, "total": 9, "message": "half"}, 7, 7, {"rows": 1}):
+            ctx.progress(value)
+
+    async def heard(label):
+        seen = []
+
+        async def note(*progress):
+            seen.append(progress)
+
+        await client.call_tool("work", {"label": label}, progress_callback=note)
+        await until(lambda: len(seen) == 5)
+        return seen
+
+    async with hosted(as_server(Toolbox([work])).streamable_http_app()) as url, Client(url, mode=mode) as client:
+        rest = [(5, 9, "half"), (7, None, None), (8, None, "7"), (9, None, "{'rows': 1}")]
+        assert await asyncio.gather(heard("a"), heard("b")) == [[(1, None, label), *rest] for label in "ab"]
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

@@ -6,40 +6,33 @@ loop or thread, even one that is blocking another, and a connection can be close
 
 import asyncio
 import atexit
-import contextlib
-import functools
+import concurrent.futures
 import os
 import threading
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
+
+from mcp.shared.inbound import find_invalid_x_mcp_header
 
 from ..blocking import wait
 from ..errors import DefinitionError, UsageError
+from ..threads import disown_after_fork
 from ..tools.context import Context
 from ..tools.tool import Tool
 from ..wire.json import JSON
-from .config import read_config
+from .config import Source, read_config, transport_for
 from .content import from_mcp
 from .link import Server
-from .transports import Endpoint, Process, log, printable, transport_for
+from .transports import Loop, log, printable
 
 T = TypeVar("T")
 Approval = bool | Callable[[dict[str, Any]], Any]
 
-_NO_CONTEXT: Context[Any] = Context(None)
-_open: set["Connection"] = set()
-_lock = threading.Lock()
-
-
-@dataclass(frozen=True, repr=False)
-class _Source:
-    """A server, and which of its tools to take under what names."""
-
-    transport: Process | Endpoint
-    prefix: str | None = None
-    allow: Collection[str] | None = None
-    deny: Collection[str] = ()
+_NO_CONTEXT: Context[Any] = Context(None, _report=None)
+_open: dict["Connection", list[Server]] = {}
+_loops: dict[None, Loop] = {}
+disown_after_fork(_open)
+disown_after_fork(_loops)
 
 
 class Connection:
@@ -48,27 +41,23 @@ class Connection:
     set_aside: dict[str, str]
     """The tools that cannot be used, by name, each with the reason."""
 
-    def __init__(self, sources: list[_Source], trust: bool, approval: Approval, connect_seconds: float) -> None:
+    def __init__(self, sources: list[Source], trust: bool, approval: Approval, connect_seconds: float) -> None:
         if not isinstance(trust, bool) or not (isinstance(approval, bool) or callable(approval)):
             raise UsageError("trust must be True or False, and approval one of these or a function of the input.")
         if type(connect_seconds) not in (int, float) or not connect_seconds > 0:
             raise UsageError(f"connect_seconds must be a positive number, not {connect_seconds!r}.")
         self._sources, self._trust, self._approval, self._seconds = sources, trust, approval, connect_seconds
-        self._servers: list[Server] = []
         self.set_aside = {}
 
     def __enter__(self) -> list[Tool[..., Any]]:
-        self._claim()
-        try:
-            return wait(self._connect(), _loop())
-        except BaseException:
-            self.close()
-            raise
+        return wait(self.__aenter__(), _loop())
 
     async def __aenter__(self) -> list[Tool[..., Any]]:
-        self._claim()
+        servers = [Server(source.transport, self._seconds) for source in self._sources]
+        if _open.setdefault(self, servers) is not servers:
+            raise UsageError("This MCP connection is open already; share its tools, or call connect again.")
         try:
-            return await _on_loop(self._connect())
+            return await _on_loop(self._connect(servers))
         except BaseException:
             await self.aclose()
             raise
@@ -90,24 +79,16 @@ class Connection:
         """As `close`. If this is cancelled, the closing goes on."""
         await asyncio.shield(_on_loop(self._close()))
 
-    def _claim(self) -> None:
-        with _lock:
-            if self in _open:
-                raise UsageError("This MCP connection is open already; share its tools, or call connect again.")
-            self._servers = [Server(source.transport, self._seconds) for source in self._sources]
-            _open.add(self)
-
     async def _close(self) -> None:
-        await asyncio.gather(*(server.close() for server in self._servers))
-        _open.discard(self)
+        await asyncio.gather(*(server.close() for server in _open.get(self, ())))
+        _open.pop(self, None)
 
-    async def _connect(self) -> list[Tool[..., Any]]:
-        listings = await asyncio.gather(*(server.list_tools() for server in self._servers))
+    async def _connect(self, servers: list[Server]) -> list[Tool[..., Any]]:
+        listings = await asyncio.gather(*(server.list_tools() for server in servers))
         tools: dict[str, Tool[..., Any]] = {}
         self.set_aside = {}
-        for source, server, listed in zip(self._sources, self._servers, listings, strict=True):
-            for own_name, definition in _chosen(source, listed):
-                name = _prefixed(source.prefix, own_name)
+        for source, server, listed in zip(self._sources, servers, listings, strict=True):
+            for name, definition in _chosen(source, listed):
                 try:
                     tool = self._tool(server, name, definition)
                     if tools.setdefault(tool.name, tool) is not tool:
@@ -122,18 +103,22 @@ class Connection:
             case {"execution": {"taskSupport": "required"}}:
                 raise DefinitionError("it runs only as an MCP task")
             case {"name": str(own_name)} if own_name:
-                pass
+                schema = listed.get("inputSchema")
             case _:
                 raise DefinitionError("it has no name")
+        if server.link and server.link.is_modern and (problem := find_invalid_x_mcp_header(schema)):
+            raise DefinitionError(problem)
 
         async def handler(input: JSON, ctx: Context[Any] = _NO_CONTEXT) -> Any:
-            return from_mcp(await _on_loop(server.call(own_name, input, ctx._report)))
+            async def progressed(progress: float, total: float | None, message: str | None) -> None:
+                ctx.progress({"progress": progress, "total": total, "message": message})
+
+            return from_mcp(await _on_loop(server.call(own_name, input, progressed if ctx._report else None)))
 
         hints = listed["annotations"] if self._trust and isinstance(listed.get("annotations"), dict) else {}
         # Only these fields are taken: the API's others, such as `cache_control`, are not a server's to set.
-        description = listed.get("description") or listed.get("title")
         return Tool.from_definition(
-            {"name": name, "description": description, "input_schema": listed.get("inputSchema")},
+            {"name": name, "description": listed.get("description") or listed.get("title"), "input_schema": schema},
             handler,
             read_only=hints.get("readOnlyHint") is True,
             idempotent=hints.get("idempotentHint") is True,
@@ -155,20 +140,11 @@ def connect(
 ) -> Connection:
     """The tools of one server, for `with` or `async with`.
 
-    Args:
-        command_list_or_url: A program and its arguments, or the URL of a streamable HTTP server.
-        prefix: Goes before each name, with an underscore between.
-        allow: The server's own names for the only tools to take.
-        env: The program's variables, beyond a few such as PATH and HOME.
-        headers: Sent with each HTTP request.
-        trust: Whether to believe the server that a tool is read-only or idempotent.
-        approval: For every tool, as for `@tool`.
-        cwd: The program's working folder.
-        connect_seconds: How long the server has to start, and again to list its tools.
+    `allow` takes the server's own names, and `trust` believes it that a tool is read-only or idempotent.
     """
     if isinstance(allow, str) or not isinstance(allow, Collection | None) or not isinstance(prefix, str | None):
         raise UsageError("allow must be a list of names, and prefix a string.")
-    source = _Source(transport_for(command_list_or_url, env, headers, cwd), prefix, allow)
+    source = Source(transport_for(command_list_or_url, env, headers, cwd), prefix, allow)
     return Connection([source], trust, approval, connect_seconds)
 
 
@@ -178,11 +154,10 @@ def connect_all(
     """The tools of every server in an `mcpServers` file, each with its server's name as prefix."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"connect_all takes a file's path, not a {type(path).__name__}; for one server, use connect.")
-    sources = [_Source(transport, transport.label, allow, deny) for transport, allow, deny in read_config(path)]
-    return Connection(sources, trust, approval, connect_seconds)
+    return Connection(read_config(path), trust, approval, connect_seconds)
 
 
-def _chosen(source: _Source, listed: list[Any]) -> list[tuple[str, Any]]:
+def _chosen(source: Source, listed: list[Any]) -> list[tuple[str, Any]]:
     """Sorted by name: a server's order can change from start to start, which would lose the prompt cache."""
     named = [(str((isinstance(tool, dict) and tool.get("name")) or "(unnamed)"), tool) for tool in listed]
     names = {name for name, _ in named}
@@ -192,35 +167,25 @@ def _chosen(source: _Source, listed: list[Any]) -> list[tuple[str, Any]]:
             f"Allow only names that it has: {printable(', '.join(sorted(names)))}."
         )
     wanted = (names if source.allow is None else set(source.allow)).difference(source.deny)
-    return sorted((pair for pair in named if pair[0] in wanted), key=lambda pair: pair[0])
-
-
-def _prefixed(prefix: str | None, name: str) -> str:
-    return f"{prefix}_{name}" if prefix and not prefix.endswith(("_", "-")) else (prefix or "") + name
+    prefix = source.prefix or ""
+    if prefix and not prefix.endswith(("_", "-")):
+        prefix += "_"
+    return sorted(((prefix + name, tool) for name, tool in named if name in wanted), key=lambda pair: pair[0])
 
 
 def _on_loop(coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _loop()))
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    with _lock:
-        return _loop_of(os.getpid())
-
-
-@functools.cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="toolturn-mcp", daemon=True).start()
-    return loop
+def _loop() -> Loop:
+    if not _loops:
+        if _loops.setdefault(None, new := Loop()) is new:
+            threading.Thread(target=new.run_forever, name="toolturn-mcp", daemon=True).start()
+        else:  # Another thread was first.
+            new.close()
+    return _loops[None]
 
 
 @atexit.register
 def _close_all() -> None:
-    for closing in [asyncio.run_coroutine_threadsafe(connection._close(), _loop()) for connection in list(_open)]:
-        with contextlib.suppress(TimeoutError):
-            closing.result(10)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open.clear)
+    concurrent.futures.wait([asyncio.run_coroutine_threadsafe(each._close(), _loop()) for each in list(_open)], 10)

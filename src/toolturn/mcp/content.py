@@ -65,14 +65,14 @@ def _json(value: Any) -> str:
 
 def _repeats(structured: Any, content: Any) -> bool:
     """Whether the content has every value of the structured form. Most servers send both, but some only a summary."""
-    missing = set(_values(structured))
     shown = set(_values(content))
-    missing -= shown
+    parsed = []
     for text in shown:
-        if missing and isinstance(text, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                missing.difference_update(_values(decode(text)))
-    return not missing
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            parsed.append(decode(text))
+    if any(structured in (each, {"result": each}) for each in parsed):  # The usual case, and much quicker.
+        return True
+    return shown.union(*map(_values, parsed)).issuperset(_values(structured))
 
 
 def _values(value: Any) -> Iterator[Any]:

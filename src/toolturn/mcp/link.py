@@ -1,34 +1,33 @@
 """A server, and the one connection to it that takes new calls. Everything here runs on one event loop.
 
-A call is sent at most once. `ToolError` says that it was answered with a failure or never arrived; whenever neither is
-certain, it is `Interrupted`.
+A call is sent again only if it is known not to have run. `ToolError` says that it was answered with a failure or never
+arrived; whenever neither is certain, it is `Interrupted`. A connection in doubt is kept if it answers a ping.
 """
 
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import anyio
-import httpx2
-from mcp import Client, ConnectionClosedError, MCPError, types
-from mcp.types.methods import validate_server_result
+from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from ..errors import ToolError, ToolturnError
 from ..tools.job import Interrupted
 from ..wire.json import JSON
-from .transports import Endpoint, Process, log, printable, statuses
+from .transports import UNREACHED, Endpoint, Process, log, printable, statuses
 
 ANSWER_SECONDS = 1
-"""How long a server has to show that it lives, after a call to it was given up."""
+"""How long a server in doubt has to show that it lives."""
 GOODBYE_SECONDS = 2
 MAX_TOOLS = 10_000  # What the API takes.
 
-_raw: ContextVar[JSON] = ContextVar("raw")
+
+class Expired(ToolError):
+    """The server did not run the call, as it no longer knows the session."""
 
 
 class ServerError(ToolturnError):
@@ -40,8 +39,8 @@ class Server:
 
     def __init__(self, transport: Process | Endpoint, seconds: float) -> None:
         self.label = transport.label
+        self.link: Link | None = None
         self._transport, self._seconds = transport, seconds
-        self._link: Link | None = None
         self._links: set[Link] = set()
         self._closed = False
 
@@ -54,14 +53,15 @@ class Server:
             why = f"no full answer in {self._seconds:g} s" if isinstance(error, TimeoutError) else printable(error)
             raise ServerError(f"The MCP server {self.label!r} did not list its tools ({why}). See its log.") from None
 
-    async def call(self, name: str, arguments: JSON, progress: Callable[[JSON], None] | None) -> JSON:
+    async def call(self, name: str, arguments: JSON, progress: ProgressFnT | None) -> JSON:
         try:
-            link = await self._connected()
+            with contextlib.suppress(Expired):
+                return await (await self._connected()).call(name, arguments, progress)
+            return await (await self._connected()).call(name, arguments, progress)
         except ServerError as error:
             log.warning("%s", error)
             state = "has been closed" if self._closed else "is down and could not be reconnected"
             raise ToolError(f"This call was not run: its MCP server {state}.") from None
-        return await link.call(name, arguments, progress)
 
     async def close(self) -> None:
         self._closed = True
@@ -71,15 +71,15 @@ class Server:
             await asyncio.wait([link.task for link in self._links])
 
     async def _connected(self) -> "Link":
-        if (old := self._link) and not await old.usable():
+        if (old := self.link) and not await old.usable():
             old.retire()
             if not old.busy:  # It may hold a lock or a port that its successor needs.
                 await asyncio.wait([old.task])
-        if self._link is old and not (old and old.takes_calls) and not self._closed:
-            self._link = new = Link(replace(self._transport), self._seconds)
+        if self.link is old and not (old and old.takes_calls) and not self._closed:
+            self.link = new = Link(replace(self._transport), self._seconds)
             self._links.add(new)
             new.task.add_done_callback(lambda _: self._links.discard(new))
-        if link := self._link:
+        if link := self.link:
             await link.settled.wait()
             if link.takes_calls:
                 return link
@@ -90,22 +90,21 @@ class Server:
 class Link:
     """One connection. A task of its own holds it, since the package must be left by the task that entered it."""
 
-    client: Client
-
     def __init__(self, transport: Process | Endpoint, seconds: float) -> None:
         self.takes_calls = True
+        self.is_modern = False
+        """It speaks protocol 2026-07-28 or later, which has no sessions."""
         self.settled = asyncio.Event()
         """It has opened, or failed to."""
         self.failure = "it stopped as soon as it had started. See its log."
-        self._transport, self._seconds = transport, seconds
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._transport = transport
+        self._calls: set[Any] = set()
         self._closing = asyncio.Event()
-        self._scope = anyio.CancelScope()
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + seconds)
         self._probe: asyncio.Task[None] | None = None
         """A ping that has not been answered."""
         self._answer_by = math.inf
-        self._hung = False
-        self.task = asyncio.create_task(self._hold())
+        self.task = asyncio.create_task(self._hold(seconds))
 
     @property
     def busy(self) -> bool:
@@ -114,10 +113,11 @@ class Link:
     async def usable(self) -> bool:
         if any(task.cancelling() for task in self._calls):  # It may not have heard yet, or be stuck telling the server.
             self._doubt()
-        if self.takes_calls and self._probe:
-            done, _ = await asyncio.wait([self._probe], timeout=max(self._answer_by - anyio.current_time(), 0))
-            self._hung |= not done
-        return self.takes_calls and not self._hung and not self._transport.crashed
+        if self.takes_calls and (probe := self._probe):
+            await asyncio.wait([probe], timeout=self._answer_by - anyio.current_time())
+            if not probe.done():
+                return False
+        return self.takes_calls and not (self.settled.is_set() and self._transport.ended)
 
     def retire(self) -> None:
         """Take no more calls, and close after the last: a server that is busy with one can look hung."""
@@ -126,74 +126,76 @@ class Link:
             self.close()
 
     def close(self) -> None:
-        self._ended()
+        self.takes_calls = False
+        self._closing.set()
         if not self.settled.is_set():
             self._scope.cancel()
 
     async def list_tools(self) -> list[Any]:
+        statuses.set([0])
         tools: list[Any] = []
-        cursors: set[str] = set()
-        cursor = None
-        while True:
-            try:
-                cursor = (await self.client.list_tools(cursor=cursor)).next_cursor
-            except MCPError as error:
-                if error.code == types.METHOD_NOT_FOUND and self.client.server_capabilities.tools is None:
-                    break  # It has only prompts or resources.
-                raise
-            tools += _raw.get()["tools"]
-            if len(tools) > MAX_TOOLS or cursor in cursors:
-                raise ValueError(f"its pages repeat, or hold more than {MAX_TOOLS:,} tools")
-            if not cursor:
-                break
+        cursors: set[str | None] = set()
+        cursor, offered = None, self._client.server_capabilities.tools
+        while cursor not in cursors:
             cursors.add(cursor)
-        return tools
+            try:
+                page = await self._client.list_tools(cursor=cursor)
+            except MCPError as error:
+                if error.code == types.METHOD_NOT_FOUND and offered is None:
+                    return []  # It has only prompts or resources.
+                raise
+            tools += _raw(page).get("tools") or ()
+            if len(tools) > MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):  # Some servers mark the last page with an empty one.
+                return tools
+        raise ValueError(f"its pages repeat, or hold more than {MAX_TOOLS:,} tools")
 
-    async def call(self, name: str, arguments: JSON, report: Callable[[JSON], None] | None) -> JSON:
-        async def progressed(progress: float, total: float | None, message: str | None) -> None:
-            if report:
-                report({"progress": progress, "total": total, "message": message})
-
-        statuses.set([])
-        task = asyncio.current_task()
-        assert task
-        self._calls.add(task)
+    async def call(self, name: str, arguments: JSON, progress: ProgressFnT | None) -> JSON:
+        statuses.set([0])
+        self._calls.add(task := asyncio.current_task())
         try:
-            await self.client.call_tool(name, arguments, progress_callback=progressed if report else None)
-            return _raw.get()
+            return _raw(await self._client.call_tool(name, arguments, progress_callback=progress))
         except asyncio.CancelledError:  # The package has told the server.
             self._doubt()
             raise
         except Exception as error:
             log.info("The call to %r of %s failed: %s", name, self._transport.label, printable(error))
-            raise self._verdict(error) from None
+            raise await self._verdict(error, statuses.get()[-1]) from None
         finally:
             self._calls.remove(task)
             if not self.takes_calls:
                 self.retire()
 
-    def _verdict(self, error: Exception) -> Exception:
-        status = (statuses.get() or [0])[-1]
+    async def _verdict(self, error: Exception, status: int) -> Exception:
         if not isinstance(error, MCPError):
             return Interrupted("the MCP server's answer could not be used")
-        if status in (400, 404) or status >= 500 or isinstance(error, ConnectionClosedError):
-            self.takes_calls = False  # Its session may be gone.
-        if not status and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+        if isinstance(error.__cause__, UNREACHED) and 200 not in statuses.get():
             return ToolError("This call was not run: its MCP server cannot be reached.")
-        if 300 <= status < 500 and status != 408:
-            again = " The next call makes a new connection." if not self.takes_calls else ""
-            return ToolError(f"The MCP server refused the call with HTTP {status} ({error.message}).{again}")
+        if isinstance(error, ConnectionClosedError):  # Its status, if any, is that of a redirect or an earlier request.
+            self._doubt()
+            return Interrupted("the MCP server stopped")
+        if 300 <= status < 500 and status not in (303, 408):
+            why = error.message if status >= 400 else "a redirect, which is not followed"
+            kind = Expired if status in (400, 404) and await self._lost_session(error) else ToolError
+            return kind(f"The MCP server refused the call with HTTP {status} ({why}).")
         # The package reports a lost or unreadable answer as it does a server's own error.
         if (
-            status >= 400
+            status >= 300
             or error.code in (types.PARSE_ERROR, types.REQUEST_TIMEOUT)
             or (status and error.code == types.INVALID_REQUEST)
-            or error.message.startswith("SSE stream")
+            or error.message.startswith(("SSE stream", "Connection closed"))
         ):
+            self._doubt()
             return Interrupted("the MCP server's answer was lost")
-        if isinstance(error, ConnectionClosedError) or error.message == "Connection closed":
-            return Interrupted("the MCP server stopped")
         return ToolError(f"The MCP server answered with an error: {error.message}")
+
+    async def _lost_session(self, error: MCPError) -> bool:
+        """The protocol's sign is 404. Many servers say 400 instead, and then say it to a ping too."""
+        if isinstance(error, SessionNotFoundError):
+            self.takes_calls = False
+        self._doubt()
+        return not self.is_modern and not await self.usable()
 
     def _doubt(self) -> None:
         if self.takes_calls and not self._probe:
@@ -201,106 +203,73 @@ class Link:
             self._probe = asyncio.create_task(self._ping())
 
     async def _ping(self) -> None:
-        statuses.set([])
+        statuses.set([0])
         try:
-            session, version = self.client.session, self.client.protocol_version
-            await (session.send_discover(version) if version in MODERN_PROTOCOL_VERSIONS else session.send_ping())
-        except Exception as error:  # A server that does not know the request has still answered.
-            if not (isinstance(error, MCPError) and error.code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)):
+            session = self._client.session
+            await (session.send_discover(self._client.protocol_version) if self.is_modern else session.send_ping())
+        except Exception as error:
+            if type(error) is not MCPError or statuses.get()[-1] >= 300:  # An error of its own is still an answer.
                 self.retire()
+                return
         self._probe, self._answer_by = None, math.inf
 
-    def _ended(self) -> None:
-        self.takes_calls = False
-        self._closing.set()
-
-    async def _hold(self) -> None:
-        statuses.set([])
+    async def _hold(self, seconds: float) -> None:
+        statuses.set([0])
         try:
             with self._scope:
-                self._scope.deadline = anyio.current_time() + self._seconds
-                await self._connect()
+                await self._connect(*self._transport.modes)
             if self._scope.cancelled_caught:
-                raise TimeoutError
-        except Exception as raised:
-            error = _first(raised)
-            why = f"it did not answer in {self._seconds:g} s" if isinstance(error, TimeoutError) else printable(error)
-            self.failure = await self._transport.explain(error, why)
+                raise TimeoutError(f"it did not answer in {seconds:g} s")
+        except Exception as error:
+            self.failure = await self._transport.explain(_first(error), printable(_first(error)))
         finally:
-            self._ended()
+            self.takes_calls = False
             self.settled.set()
             if self._probe:
                 self._probe.cancel()
 
-    async def _connect(self) -> None:
-        for mode in self._transport.modes:
-            try:
-                async with Client(
-                    self._streams(), mode=mode, middleware=[_keep_raw], cache=None, validate_tool_results=False
-                ) as self.client:
-                    self._scope.deadline = math.inf
-                    self.settled.set()
-                    # A child of the server can keep its output open, so the end of that is not the only sign.
-                    while not (self._closing.is_set() or self._transport.crashed):
-                        with anyio.move_on_after(0.5):
-                            await self._closing.wait()
-                    self._ended()
-                    self._hung |= anyio.current_time() >= self._answer_by
-                    self._scope.deadline = anyio.current_time() + GOODBYE_SECONDS
-                return
-            except Exception as error:
-                if type(_first(error)) is not MCPError or mode == self._transport.modes[-1]:
-                    raise
-
-    @contextlib.asynccontextmanager
-    async def _streams(self) -> AsyncIterator[Any]:
-        async with self._transport.open(lambda: self._hung or self._scope.cancel_called) as (read, write):
-            yield _Watched(read, self._ended), write
-
-
-class _Watched:
-    """A stream of messages that tells when it ends. Without it, a server that died while idle would cost a call."""
-
-    def __init__(self, stream: Any, ended: Callable[[], None]) -> None:
-        self._stream, self._ended = stream, ended
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
+    async def _connect(self, mode: str, *others: str) -> None:
+        streams = self._transport.open(lambda: self._scope.cancel_called or anyio.current_time() >= self._answer_by)
+        self._client = Client(streams, mode=mode, middleware=[_keep_raw], validate_tool_results=False)
         try:
-            return await anext(self._stream)
-        except (StopAsyncIteration, anyio.ClosedResourceError):
-            self._ended()
-            raise
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self._stream.aclose()
+            async with self._client:
+                self._scope.deadline = math.inf
+                self.is_modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+                self.settled.set()
+                while not (self._closing.is_set() or self._transport.ended):
+                    with anyio.move_on_after(0.5):
+                        await self._closing.wait()
+                self.takes_calls = False
+                self._scope.deadline = anyio.current_time() + GOODBYE_SECONDS
+        except Exception as error:
+            if type(_first(error)) is not MCPError or not others:
+                raise
+            await self._connect(*others)
 
 
 async def _keep_raw(message: Any, call_next: Any) -> Any:
-    """Keeps a result as it came. The package would refuse all of it for one odd tool or block."""
+    """Carries a result past the package's checks, which would refuse all of it for one odd tool or block."""
     result = await call_next(message)
+    wrapped = {"resultType": "complete", "_meta": {"raw": result}}
     if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
-        _raw.set(result)
-        return {"resultType": "complete", "content": []}
-    if message.method == "tools/list" and isinstance(result.get("tools"), list):
-        _raw.set(result)
-        version = message.context.protocol_version
-        # It still needs the schemas, which say what goes into HTTP headers.
-        return result | {"tools": [tool for tool in result["tools"] if _conforms(result | {"tools": [tool]}, version)]}
+        return wrapped | {"content": []}
+    if message.method == "tools/list" and isinstance(result.get("tools") or [], list):
+        modern = message.context.protocol_version in MODERN_PROTOCOL_VERSIONS
+        tools = [tool for listed in result.get("tools") or () if modern and (tool := _for_headers(listed))]
+        return wrapped | {"tools": tools, "nextCursor": result.get("nextCursor"), "ttlMs": 0, "cacheScope": "private"}
     return result
 
 
-def _conforms(listing: JSON, version: str) -> bool:
-    try:
-        validate_server_result("tools/list", version, listing)
-    except ValueError:
-        return False
-    return True
+def _for_headers(listed: Any) -> JSON | None:
+    """What the package needs of a tool: its properties say which arguments are repeated in HTTP headers."""
+    match listed:
+        case {"name": str(name), "inputSchema": {"properties": dict(properties)}}:
+            return {"name": name, "inputSchema": {"type": "object", "properties": properties}}
+    return None
+
+
+def _raw(result: Any) -> JSON:
+    return dict(result.meta["raw"])
 
 
 def _first(error: BaseException) -> BaseException:

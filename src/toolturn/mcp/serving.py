@@ -6,14 +6,17 @@ import secrets
 import sys
 from typing import Any
 
-from mcp import stdio_server, types
+from mcp import ServerSession, stdio_server, types
 from mcp.server import Server
 
 from ..blocking import wait
 from ..errors import DefinitionError, UsageError
+from ..tools.context import listener
 from ..tools.toolbox import Toolbox
 from ..wire.json import JSON
 from .content import to_mcp
+
+_ENDED = object()
 
 
 def serve(toolbox: Toolbox, *, name: str = "toolturn", deps: Any = None) -> None:
@@ -39,7 +42,8 @@ def as_server(toolbox: Toolbox, *, name: str = "toolturn", deps: Any = None) -> 
         return types.ListToolsResult(tools=list(listed.values()))
 
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        return types.CallToolResult.model_validate(to_mcp(await calls.answer(params.name, params.arguments or {})))
+        result = await calls.answer(params.name, params.arguments or {}, context.session)
+        return types.CallToolResult.model_validate(to_mcp(result))
 
     return Server(
         name,
@@ -70,15 +74,26 @@ class _Calls:
         """The calls that have not ended, and whether each is exclusive."""
         self._slots = asyncio.Semaphore(toolbox._limits.parallel)
 
-    async def answer(self, name: str, input: JSON) -> JSON:
+    async def answer(self, name: str, input: JSON, session: ServerSession) -> JSON:
         exclusive = name in self._toolbox.tools and self._toolbox.tools[name].exclusive
         after = [task for task, alone in self._open.items() if alone or exclusive]
+        loop, news = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+        def report(value: Any) -> None:
+            loop.call_soon_threadsafe(news.put_nowait, value)
+
+        listener.set(report)
+        # In a task of its own: the package cancels again at every await, which would leave a tool no time to clean up.
         task = asyncio.create_task(self._run(name, input, after))
         self._open[task] = exclusive
         task.add_done_callback(self._open.pop)
+        task.add_done_callback(lambda _: news.put_nowait(_ENDED))
         try:
-            # The package cancels again at every await, which would leave a tool no time to clean up.
-            return await asyncio.shield(task)
+            last = -1.0
+            while (value := await news.get()) is not _ENDED:
+                last, total, message = _progress(value, last)
+                await session.report_progress(last, total, message)
+            return task.result()
         finally:
             task.cancel()
 
@@ -90,3 +105,11 @@ class _Calls:
             message = await self._toolbox.results({"content": [call]}, deps=self._deps)
         result: JSON = message["content"][0]
         return result
+
+
+def _progress(value: Any, last: float) -> tuple[float, float | None, str | None]:
+    """MCP wants a number that rises. A value without one is counted, and shown as the message."""
+    given: JSON = value if isinstance(value, dict) else {"progress": value}
+    if type(done := given.get("progress", last)) in (int, float) and done > last:
+        return done, given.get("total"), given.get("message")
+    return max(last, 0) + 1, None, str(value)
