@@ -10,7 +10,7 @@ import anthropic
 import pytest
 from test_map import collect, dear, echo, price, prompt_of, prompts, until
 
-from toolturn import Limits, ToolturnError, tool
+from toolturn import Limits, RunBusy, ToolturnError, tool
 from toolturn.testing import FakeAPI, broken, call, error, pause, responses
 from toolturn.testing.server import Response
 
@@ -19,7 +19,7 @@ EXPIRED = error(504, type="expired")
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr("toolturn.transport.batches.FIRST_DELAY", 0.002)
+    monkeypatch.setattr("toolturn.transport.batch_api.FIRST_DELAY", 0.002)
 
 
 class Meddled(FakeAPI):
@@ -292,6 +292,20 @@ async def test_a_job_that_was_left_collects_its_batch(make_agent, where):
         seen = len(api.seen)
         assert outputs(await collect(agent.map(prompts(22), batch=True, job="night"))) == prompts(22)
     assert (sizes(api), len(api.seen)) == ([20, 2], seen)
+
+
+async def test_a_run_whose_reply_waits_in_a_batch_is_not_asked_for_again_by_resume(make_agent, where):
+    gate = threading.Event()
+    with Meddled(held(echo, gate)) as api:
+        agent = make_agent(api, journal=where)
+        await leave_when(lambda: "poll" in api.seen, agent.map(prompts(2), batch=True, job="night"))
+        run_id = agent.journal.list()[0].id
+        with pytest.raises(RunBusy, match="Run its job again"):
+            await agent.resume(run_id)
+        gate.set()
+        assert outputs(await collect(agent.map(prompts(2), batch=True, job="night"))) == prompts(2)
+        assert (await agent.resume(run_id)).status == "done"
+    assert len(api.requests) == 2
 
 
 async def test_replies_that_wait_for_their_turn_are_not_lost_by_leaving(make_agent, path):

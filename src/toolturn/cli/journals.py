@@ -1,11 +1,11 @@
 """Which journal a command uses, and which run the user means."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from platformdirs import user_data_path
 
 from ..errors import UsageError
 from ..loop.journal import Journal
@@ -24,10 +24,7 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or 
 
 
 def default_path() -> Path:
-    usual = {"darwin": "~/Library/Application Support", "win32": os.environ.get("LOCALAPPDATA", "~/AppData/Local")}
-    folder = os.environ.get("XDG_DATA_HOME", "")
-    folder = folder if os.path.isabs(folder) else usual.get(sys.platform, "~/.local/share")
-    return Path(folder, "toolturn", "runs.db").expanduser()
+    return user_data_path("toolturn", appauthor=False) / "runs.db"
 
 
 def open_journal(where: str | None, *, create: bool = False) -> Journal:

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import RunBusy, UsageError
-from ..loop.log import Log, decode_facts, replayed
+from ..loop.log import Log, decode_facts, ledger_key, replayed
 from ..loop.plan import Plan
 from ..loop.purse import Purse
 from ..loop.run import Run
@@ -34,6 +34,7 @@ class Job:
         if not plan.store:
             raise UsageError("A job keeps its progress in the journal. Pass journal= to Agent, or leave out job.")
         self._plan, self._store, self._name, self._key = plan, plan.store, name, digest(name)
+        self._ledger_key = str(ledger_key(f"job_{self._key}"))
         self._again = False
         self._claim: Claim | None = None
         self.ledger: dict[str, str] = {}
@@ -103,8 +104,8 @@ class Job:
         return Run(Log(run_id, self._store, facts), self._plan.output, replayed(run_id, facts))
 
     async def _ledger(self) -> dict[str, str]:
-        ledger: dict[str, str] = decode(await self._store.get(f"job/{self._key}/batches") or b"{}")
+        ledger: dict[str, str] = decode(await self._store.get(self._ledger_key) or b"{}")
         return ledger
 
     async def save_ledger(self, encoded: bytes) -> None:
-        await self._store.put(f"job/{self._key}/batches", encoded)
+        await self._store.put(self._ledger_key, encoded)

@@ -1,6 +1,7 @@
 """A run's facts, in memory and, with a journal, on disk. Whoever holds the log is the only one to add to it."""
 
 import asyncio
+import re
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +89,12 @@ def is_stored(log: Log, count: int) -> bool:
     except UsageError:
         return False
     return len(rows) >= count and log.start.key.encode() in rows[0]
+
+
+def ledger_key(run_id: str) -> str | None:
+    """Where the run's job, if it has one, notes which batch holds each request."""
+    job = re.match(r"job_([0-9a-f]{16})", run_id)
+    return f"job/{job[1]}/batches" if job else None
 
 
 def replayed(id: str, facts: list[Fact]) -> State:

@@ -6,22 +6,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..errors import DefinitionError, UsageError
+from ..errors import DefinitionError, RunBusy, UsageError
 from ..limits import Limits, checked
 from ..threads import in_thread
 from ..tools.call import Decision
-from ..wire.json import without
+from ..wire.json import decode, without
 from . import choice
 from .background import declares_wait, has_background_calls, wait_tool
 from .budget import check_price
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
 from .facts import Fact, Started
-from .log import Log, decode_facts, is_stored, replayed
+from .log import Log, decode_facts, is_stored, ledger_key, replayed
 from .past import content_of, past
 from .plan import Plan
 from .run import Run
-from .state import State, apply, replay
+from .state import State, apply, next_tag, replay
 
 
 async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | None, tool_choice: Any) -> Driver:
@@ -56,6 +56,7 @@ async def resume(
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
         log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)
+        await _refuse_if_ordered(store, log)
         if isinstance(run, Run):
             log.added, log.stuck = run._log.added, run._log.stuck
     elif isinstance(run, Run):
@@ -88,6 +89,17 @@ async def _claim(store: Any, id: str, *, create: bool) -> Log:
         raise
     claim.facts = []
     return Log(id, store, facts).hold(claim)
+
+
+async def _refuse_if_ordered(store: Any, log: Log) -> None:
+    """Only its job can collect a reply that waits in a batch. Asking again would pay twice."""
+    try:
+        key = ledger_key(log.id)
+        if key and (ledger := await store.get(key)) and next_tag(replayed(log.id, log.facts)) in decode(ledger):
+            raise RunBusy(f"The next reply of run {log.id} is ordered in a batch. Run its job again to collect it.")
+    except BaseException:
+        await log.release()
+        raise
 
 
 async def _reopen(plan: Plan, log: Log, decisions: Mapping[str, Decision], deps: Any, limits: Limits) -> Driver:
