@@ -86,6 +86,18 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr("toolturn.loop.asking.FIRST_DELAY", 0.001)
 
 
+def shown(events):
+    """The text on the screen of a listener that takes back what it is told to."""
+    text = ""
+    for event in events:
+        if event.type == "text":
+            text += event.text
+        elif event.type == "retract":
+            assert text.endswith(event.text)
+            text = text.removesuffix(event.text)
+    return text
+
+
 def connect(where):
     if "://" not in where:
         return contextlib.closing(sqlite3.connect(where, isolation_level=None))

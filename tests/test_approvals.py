@@ -13,6 +13,7 @@ from toolturn import (
     DefinitionError,
     Deny,
     Journal,
+    Limits,
     Retry,
     RunBusy,
     RunIncomplete,
@@ -368,3 +369,17 @@ async def test_an_id_alone_needs_a_journal(desk):
     run = await desk.start(REFUND)
     with pytest.raises(UsageError, match="journal="):
         await desk.agent().resume(run.id)
+
+
+async def test_the_wait_for_an_approver_is_not_the_runs_time(make_agent):
+    @tool(approval=True)
+    def pay() -> str:
+        return "paid"
+
+    async def person(call):
+        await asyncio.sleep(0.6)
+        return True
+
+    with FakeAPI(lambda body: call("pay") if len(body["messages"]) == 1 else "Paid.") as api:
+        run = await make_agent(api, tools=[pay], approver=person, limits=Limits(seconds=0.5)).run("Go")
+    assert run.status == "done"

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sqlite3
 import threading
 import time
 
@@ -258,3 +259,100 @@ async def test_what_is_said_during_a_server_call_waits_for_its_result(make_agent
         await agent.run("Sure?", history=run)
     assert (run.output, str(run.messages).count("In euros.")) == ("12 euros.", 1)
     assert check_history(api.requests[-1]["messages"]) == []
+
+
+@pytest.mark.parametrize("slow", ["after_call", "encoding"])
+async def test_a_cancel_keeps_the_result_of_a_tool_that_has_returned(make_agent, slow):
+    def lines():
+        time.sleep(0.1)
+        yield "paid"
+
+    async def pay(ctx: Context):
+        ctx.progress("returning")
+        return "paid" if slow == "after_call" else lines()
+
+    async def audit(call, value):
+        await asyncio.sleep(0.1)
+
+    with FakeAPI([call("pay")]) as api:
+        agent = make_agent(api, tools=[pay], after_call=audit if slow == "after_call" else None)
+        async with agent.stream("Go") as stream:
+            async for event in stream:
+                if event.type == "progress":
+                    stream.cancel()
+    assert stream.run.calls[0].status == "ok"
+
+
+async def test_a_cancel_keeps_the_result_of_a_thread_that_returns_at_that_moment(make_agent):
+    go = threading.Event()
+
+    def pay(ctx: Context) -> str:
+        ctx.progress("started")
+        go.wait(5)
+        return "paid"
+
+    def let_it_return():
+        go.set()
+        time.sleep(0.05)
+
+    statuses = []
+    for ticks in range(4):
+        go.clear()
+        with FakeAPI([call("pay")]) as api:
+            async with make_agent(api, tools=[pay]).stream("Go") as stream:
+                async for event in stream:
+                    if event.type == "progress":
+                        stream.cancel()
+                        for _ in range(ticks):
+                            await asyncio.sleep(0)
+                        let_it_return()
+        statuses.append(stream.run.calls[0].status)
+    assert statuses == ["ok"] * 4
+
+
+async def test_a_second_cancel_of_a_streams_reader_leaves_a_run_that_can_be_continued(make_agent):
+    release, started = threading.Event(), asyncio.Event()
+
+    def deploy(ctx: Context) -> None:
+        ctx.progress("started")
+        release.wait(5)
+
+    async def read():
+        async with stream:
+            async for event in stream:
+                if event.type == "progress":
+                    started.set()
+
+    with FakeAPI([call("deploy")]) as api:
+        stream = make_agent(api, tools=[deploy]).stream("Go")
+        task = asyncio.create_task(read())
+        await started.wait()
+        task.cancel()
+        await asyncio.sleep(0.05)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError) as caught:
+            await task
+        status = stream.run.status
+        release.set()
+        await asyncio.sleep(0.05)
+    assert (status, caught.value.run.status) == ("cancelled", "cancelled")
+
+
+async def test_a_cancel_while_the_ending_is_being_stored_waits_for_it(make_agent, path):
+    def lock_and_answer(body):
+        db.execute("BEGIN IMMEDIATE")
+        return "Done."
+
+    with FakeAPI([lock_and_answer]) as api:
+        agent = make_agent(api, journal=path)
+        await agent.journal._store.put("made", b"")
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        task = asyncio.create_task(agent.run("Go"))
+        while not db.in_transaction:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+        task.cancel()
+        asyncio.get_running_loop().call_later(0.1, db.close)
+        await asyncio.wait([task])
+        assert agent.journal.list("running") == []
+    assert task.cancelled()

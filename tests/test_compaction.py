@@ -281,3 +281,17 @@ def test_the_fake_refuses_compaction_where_the_api_does():
         ]:
             with pytest.raises(anthropic.BadRequestError, match=refusal):
                 create(api, messages, compaction={"type": "summarize"}, **params)
+
+
+async def test_the_summed_usage_of_a_server_tools_passes_is_not_taken_for_the_size_of_the_context(make_agent):
+    def save() -> str:
+        return "saved"
+
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "Oslo"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    usage = {"input_tokens": 20_000, "cache_read_input_tokens": 170_000, "output_tokens": 500}
+    steps = iter([call("save"), reply(search, found, call("save"), usage=usage)])
+    with FakeAPI(lambda body: next(steps, "Done.")) as api:
+        tools = [save, {"type": "web_search_20250305", "name": "web_search"}]
+        run = await make_agent(api, "claude-haiku-4-5", tools=tools).run("Go")
+    assert (len(api.requests), len(run.messages)) == (3, 6)

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import time
 from email.utils import formatdate
 
 import pytest
+from conftest import shown
 
 from toolturn import APIError, Context, Limits, ToolError, UsageError, check_history, tool
 from toolturn.testing import FakeAPI, broken, call, error, pause, raw, reply, thinking
@@ -31,18 +33,6 @@ async def watch(agent, **arguments):
     async with agent.stream("Go", **arguments) as stream:
         events = [event async for event in stream]
     return stream.run, events
-
-
-def shown(events):
-    """The text on the screen of a listener that takes back what it is told to."""
-    text = ""
-    for event in events:
-        if event.type == "text":
-            text += event.text
-        elif event.type == "retract":
-            assert text.endswith(event.text)
-            text = text.removesuffix(event.text)
-    return text
 
 
 @pytest.fixture
@@ -552,3 +542,25 @@ async def test_a_refusal_of_thinking_that_is_not_there_is_raised(make_agent):
     refusal = error(400, message="messages.7.content.3: The block is bound to a different conversation")
     with FakeAPI([refusal]) as api, pytest.raises(APIError, match="bound"):
         await make_agent(api).run("Go")
+
+
+async def test_an_api_error_can_cross_to_another_process(make_agent):
+    with FakeAPI([error(402)]) as api, pytest.raises(APIError) as caught:
+        await make_agent(api).run("Go")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.status, copy.type) == (str(caught.value), 402, "billing_error")
+
+
+async def test_an_idempotent_call_that_is_repeated_after_a_timeout_keeps_its_key(make_agent):
+    keys = []
+
+    @tool(idempotent=True, timeout=0.05)
+    async def pay(cents: int, ctx: Context) -> str:
+        keys.append(ctx.idempotency_key)
+        await asyncio.sleep(10 if len(keys) == 1 else 0)
+        return "paid"
+
+    with FakeAPI([call("pay", cents=5), call("pay", cents="5"), call("pay", cents=5), "Done."]) as api:
+        run = await make_agent(api, tools=[pay]).run("Go")
+    assert [each.status for each in run.calls] == ["unknown", "ok", "ok"]
+    assert keys[0] == keys[1] != keys[2]

@@ -1,11 +1,12 @@
 """`before_call` and `after_call`."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
 
-from toolturn import Approve, Context, Deny, Limits, ToolError, tool
+from toolturn import Agent, Approve, Context, DefinitionError, Deny, Limits, Toolbox, ToolError, tool
 from toolturn.testing import FakeAPI, call, pause, raw_call, reply
 
 PAY = raw_call("pay", '{"cents": 5}', "toolu_a")
@@ -159,3 +160,36 @@ async def test_approval_is_of_the_hooks_input_and_does_not_outrank_the_hook(make
         refusing = closed
         await agent.resume(run, decisions={run.pending[0].id: decision}, deps=got)
     assert got == paid
+
+
+async def test_a_hook_that_stamps_the_input_does_not_let_an_unknown_effect_repeat(make_agent):
+    paid, stamps = [], itertools.count()
+
+    @tool(timeout=0.05)
+    async def pay(cents: int, trace: int = 0) -> None:
+        paid.append(cents)
+        await asyncio.sleep(60)
+
+    async def stamp(call):
+        return call.input | {"trace": next(stamps)}
+
+    with FakeAPI([call("pay", cents=5)] * 3 + ["Unsure."]) as api:
+        agent = make_agent(api, tools=[pay], before_call=stamp, limits=Limits(turns=2))
+        run = await agent.resume(await agent.run("Go"), limits=Limits())
+    assert (paid, [each.status for each in run.calls]) == ([5], ["unknown", "not_run", "not_run"])
+
+
+@pytest.mark.parametrize("name", ["before_call", "after_call", "approver"])
+def test_a_hook_that_cannot_be_called_is_refused_at_once(name):
+    with pytest.raises(DefinitionError, match=name):
+        Agent("claude-sonnet-5-6", base_url="http://127.0.0.1:1", **{name: [print]})
+    with pytest.raises(DefinitionError, match=name):
+        Toolbox([], **{name: [print]})
+
+
+@pytest.mark.parametrize(("verdict", "value", "content"), [(True, 7, "7"), (False, False, "false"), (False, 7, None)])
+async def test_after_call_can_be_a_predicate(verdict, value, content):
+    toolbox = Toolbox([tool(lambda: value, name="get")], after_call=lambda call, result: verdict)
+    message = await toolbox.results({"content": [{"type": "tool_use", "id": "a", "name": "get", "input": {}}]})
+    [result] = message["content"]
+    assert result["content"] == content if content else result["is_error"] and "withheld" in result["content"]

@@ -14,6 +14,7 @@ from toolturn import (
     Limits,
     RunIncomplete,
     Tool,
+    Toolbox,
     ToolError,
     UsageError,
     check_history,
@@ -345,3 +346,15 @@ async def test_usage_and_cost_add_up_and_no_file_is_written(make_agent, tmp_path
         assert (await make_agent(api, "some-local-model").run("Go")).cost is None
     assert (run.usage.input_tokens, run.usage.output_tokens, run.cost) == (2000, 200, Decimal("0.009"))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_sdks_tools_and_a_dict_of_limits_are_refused_with_the_remedy():
+    from anthropic import beta_tool
+
+    def ping() -> str:
+        return "pong"
+
+    with pytest.raises(DefinitionError, match="plain function"):
+        Toolbox([beta_tool(ping)])
+    with pytest.raises(DefinitionError, match="must be a Limits"):
+        Toolbox([ping], limits={"parallel": 1})

@@ -1,12 +1,13 @@
 """Usage, cost, and the limits on tokens, dollars and time."""
 
 import asyncio
+import json
 from decimal import Decimal
 
 import pytest
 
 from toolturn import APIError, Approve, DefinitionError, Limits, UsageError, tool
-from toolturn.testing import FakeAPI, broken, call, error, raw_call, reply
+from toolturn.testing import FakeAPI, broken, call, error, raw, raw_call, reply
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 both = pytest.mark.both_transports
@@ -163,3 +164,44 @@ async def test_seconds_count_work_and_not_the_wait_for_a_decision(make_agent):
 def test_a_limit_that_makes_no_sense_is_refused_by_name(name, value):
     with pytest.raises(DefinitionError, match=f"Limits.{name}"):
         Limits(**{name: value})
+
+
+async def test_limits_that_are_no_limits_are_refused_by_resume(make_agent):
+    with FakeAPI([reply("It is", stop_reason="max_tokens")]) as api:
+        agent = make_agent(api)
+        run = await agent.run("Go")
+        with pytest.raises(UsageError, match="Limits"):
+            await agent.resume(run, limits={"turns": 3})
+
+
+async def test_a_server_that_reports_no_usage_is_no_free_run_under_a_cost_limit(make_agent):
+    use = {"type": "tool_use", "id": "toolu_1", "name": "save", "input": {}}
+    body = json.dumps({"type": "message", "content": [use], "stop_reason": "tool_use"})
+    with FakeAPI(lambda _: raw(body, 200, "application/json")) as api, pytest.raises(UsageError, match="usage"):
+        await make_agent(api, tools=[tool(name="save")(lambda: "saved")], limits=Limits(cost=0.01, turns=5)).run("Go")
+
+
+async def test_inference_in_the_us_costs_a_tenth_more(make_agent):
+    usage = {"input_tokens": 1000, "output_tokens": 100}
+    with FakeAPI([reply("Hi.", usage=usage | {"inference_geo": geo}) for geo in ("global", "us")]) as api:
+        anywhere, at_home = [await make_agent(api, "claude-opus-4-8").run("Go") for _ in range(2)]
+    assert at_home.cost == anywhere.cost * Decimal("1.1")
+
+
+async def test_the_cost_limit_knows_the_price_of_fast_mode(make_agent):
+    def model(body):
+        return reply("All of it.", usage={"input_tokens": 1, "output_tokens": body["max_tokens"], "speed": "fast"})
+
+    with FakeAPI(model) as api:
+        run = await make_agent(api, "claude-opus-5-6", speed="fast", limits=Limits(cost=0.1)).run("Go")
+    assert Decimal("0.09") < run.cost <= Decimal("0.1")
+
+
+async def test_a_cost_limit_that_cannot_be_kept_is_refused_before_an_approved_call_runs(make_agent):
+    paid = []
+    with FakeAPI([call("pay")]) as api:
+        agent = make_agent(api, "unpriced", tools=[tool(lambda: paid.append(1), name="pay", approval=True)])
+        run = await agent.run("Go")
+        with pytest.raises(UsageError, match="no price"):
+            await agent.resume(run, decisions={run.pending[0].id: Approve()}, limits=Limits(cost=1))
+    assert paid == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 
 import pytest
@@ -167,3 +168,39 @@ async def test_an_exclusive_call_waits_for_the_thread_of_a_void_one(make_agent, 
     with FakeAPI([broken(call("use", n=0), "Text", pause(0.1)), call("use", n=1), "Done."]) as api:
         await make_agent(api, tools=[use]).run("Go")
     assert log == ["+0", "-0", "+1", "-1"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came in 3.12")
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_a_loop_with_eager_tasks_runs_each_call_once(make_agent, read_only):
+    paid = []
+
+    @tool(read_only=read_only)
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        return "paid"
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    with FakeAPI([[call("pay", cents=1), call("pay", cents=2)], "Done."]) as api:
+        run = await asyncio.wait_for(make_agent(api, tools=[pay]).run("Go"), 3)
+    assert (run.status, paid, [each.status for each in run.calls]) == ("done", [1, 2], ["ok", "ok"])
+
+
+@pytest.mark.parametrize("how", ["resume", "history"])
+async def test_a_stuck_exclusive_call_still_excludes_once_the_run_is_continued(make_agent, how):
+    release, entered = threading.Event(), []
+
+    @tool(exclusive=True, timeout=0.05)
+    def migrate(step: int) -> None:
+        entered.append(step)
+        release.wait(5)
+
+    with FakeAPI([call("migrate", step=1), call("migrate", step=2), "Stuck."]) as api:
+        agent = make_agent(api, tools=[migrate], limits=Limits(turns=1))
+        first = await agent.run("Go")
+        if how == "resume":
+            await agent.resume(first, limits=Limits())
+        else:
+            await make_agent(api, tools=[migrate]).run("Go on", history=first)
+    release.set()
+    assert entered == [1]

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import itertools
@@ -8,6 +9,7 @@ import sqlite3
 import struct
 import subprocess
 import sys
+import time
 import zlib
 from collections import deque, namedtuple
 from dataclasses import dataclass, field
@@ -742,3 +744,26 @@ def test_whatever_a_tool_returns_the_next_request_is_legal():
 
     with FakeAPI(answer) as api:
         check()
+
+
+@pytest.mark.parametrize("kind", ["async tool", "after_call"])
+async def test_a_cursor_gives_its_rows_whichever_thread_encodes_it(make_agent, kind):
+    def query():
+        database = sqlite3.connect(":memory:", factory=Closing)
+        time.sleep(0.02)
+        return database.execute("SELECT 1")
+
+    class Closing(sqlite3.Connection):
+        def __del__(self):
+            pass  # Only its own thread could close it.
+
+    async def async_query():
+        return query()
+
+    async def audit(call, value):
+        await asyncio.sleep(0.02)
+
+    tools = [tool(name="query")(async_query if kind == "async tool" else query)]
+    with FakeAPI([[call("query")] * 8, "Done."]) as api:
+        run = await make_agent(api, tools=tools, after_call=audit if kind == "after_call" else None).run("Go")
+    assert [each.content for each in run.calls] == ["[[1]]"] * 8

@@ -5,9 +5,10 @@ import json
 from itertools import groupby
 
 import pytest
+from conftest import shown
 
 from toolturn import APIError, Context, UsageError, check_history, tool
-from toolturn.testing import FakeAPI, broken, call, error, pause, raw_call, reply, thinking
+from toolturn.testing import FakeAPI, broken, call, error, pause, raw, raw_call, reply, thinking
 
 
 def note(text: str, ctx: Context) -> str:
@@ -40,17 +41,6 @@ def watch(request):
 
 def of(events, type):
     return [event for event in events if event.type == type]
-
-
-def shown(events):
-    text = ""
-    for event in events:
-        if event.type == "text":
-            text += event.text
-        elif event.type == "retract":
-            assert text.endswith(event.text)
-            text = text.removesuffix(event.text)
-    return text
 
 
 async def test_the_events_of_a_run(make_agent, watch):
@@ -220,3 +210,42 @@ async def test_each_look_at_the_run_so_far_stays_as_it_was(make_agent):
         assert run.usage.requests == requests
         assert messages <= len(run.messages) <= messages + 1
         assert sum(not each.finished for each in run.calls) == running
+
+
+async def test_voided_thinking_can_be_taken_back_exactly(make_agent, quick_retries):
+    shown = ""
+    with FakeAPI([broken(thinking("First try."), "Hm", how="eof"), [thinking("Second try."), "Done."]]) as api:
+        async with make_agent(api).stream("Go") as stream:
+            async for event in stream:
+                if event.type == "thinking":
+                    shown += event.text
+                elif event.type == "retract":
+                    shown = shown.removesuffix(event.thinking)
+    assert shown == "Second try."
+
+
+def streamed_texts(texts, stop_reason, cut=False):
+    events = [{"type": "message_start", "message": {"usage": {"input_tokens": 1}}}]
+    for index, text in enumerate(texts):
+        events += [
+            {"type": "content_block_start", "index": index, "content_block": {"type": "text", "text": ""}},
+            {"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": text}},
+            {"type": "content_block_stop", "index": index, "incomplete": cut and text is texts[-1]},
+        ]
+    details = {"resumption": {"type": "available", "token": "token"}} if cut else None
+    events += [{"type": "message_delta", "delta": {"stop_reason": stop_reason, "stop_details": details}}]
+    return raw("".join(f"data: {json.dumps(event)}\n\n" for event in [*events, {"type": "message_stop"}]))
+
+
+@pytest.mark.parametrize("whole", [[], ["Well. "]])
+@pytest.mark.parametrize("stop_reason", ["max_tokens", "server_timeout"])
+async def test_a_resumed_reply_sends_its_token_and_shows_its_text_once(make_agent, whole, stop_reason):
+    script = [streamed_texts([*whole, "It is"], stop_reason, cut=True), streamed_texts(["It is cold."], "end_turn")]
+    shown = ""
+    with FakeAPI(script) as api:
+        async with make_agent(api, resumption={"type": "enabled"}).stream("Go") as stream:
+            async for event in stream:
+                if event.type in ("text", "retract"):
+                    shown = shown + event.text if event.type == "text" else shown.removesuffix(event.text)
+    assert shown == stream.run.output == "".join([*whole, "It is cold."])
+    assert api.requests[1]["resumption"] == {"type": "enabled", "token": "token"}

@@ -491,3 +491,10 @@ async def test_only_the_claude_api_takes_more_than_twenty_strict_tools(make_agen
         else:
             with pytest.raises(DefinitionError, match="Too many strict tools"):
                 make_agent(api, tools=tools)
+
+
+async def test_a_key_in_extra_headers_is_blanked_when_a_gateway_repeats_it(make_agent):
+    key = "gw-0123456789abcdef"
+    with FakeAPI([error(401, message=f"Unknown key {key}")]) as api, pytest.raises(APIError) as caught:
+        await make_agent(api, extra_headers={"x-api-key": key}).run("Go")
+    assert key not in str(caught.value)

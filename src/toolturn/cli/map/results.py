@@ -12,11 +12,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..errors import ToolturnError, UsageError
-from ..wire.json import JSON, decode, digest, encode
-from .files import replacing
+from ...errors import ToolturnError, UsageError
+from ...wire.json import JSON, decode, digest, encode
+from ..files import replacing
+from ..terminal import say
 from .prompts import Row
-from .terminal import say
 
 SETTLED = ("done", "refused")
 _START = b'{"index":'

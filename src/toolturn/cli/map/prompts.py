@@ -8,11 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from .. import jsonfile
-from ..errors import UsageError
-from ..loop.past import content_of
-from ..wire.json import JSON
-from .terminal import line, say
+from ... import jsonfile
+from ...errors import UsageError
+from ...loop.past import content_of
+from ...wire.json import JSON
+from ..terminal import line, say
 
 HEADER_WITHIN = 30
 MAX_CELL = 128 << 20  # What the API takes in one request.

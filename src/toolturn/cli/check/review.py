@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..errors import DefinitionError
-from ..search.index import ToolIndex
-from ..search.text import spaced
-from ..tools.tool import Tool
-from ..wire.definitions import is_custom
-from ..wire.json import JSON, encode
-from ..wire.usage import estimate
+from ...errors import DefinitionError
+from ...search.index import ToolIndex
+from ...search.text import spaced
+from ...tools.tool import Tool
+from ...wire.definitions import is_custom
+from ...wire.json import JSON, encode
+from ...wire.usage import estimate
 
 CROWDED = 50
 _MEANINGLESS = {"$schema", "$id", "$comment", "$defs", "definitions"}  # What a reference means shows at the reference.

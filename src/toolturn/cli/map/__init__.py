@@ -12,16 +12,16 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from ..agent import Agent
-from ..errors import UsageError
-from ..fleet.job import Placed
-from ..wire.json import without
-from . import report
-from .journals import JournalOption
+from ...agent import Agent
+from ...errors import UsageError
+from ...fleet.job import Placed
+from ...wire.json import without
+from .. import report
+from ..journals import JournalOption
+from ..target import BaseUrlOption, McpOption, ModelOption, Setup, TargetArgument, ToolChoiceOption, ready
+from ..terminal import JsonOption, line, out_json, say, stdout_to_stderr
 from .prompts import read_prompts
 from .results import SETTLED, Results
-from .target import BaseUrlOption, McpOption, ModelOption, Setup, TargetArgument, ToolChoiceOption, ready
-from .terminal import JsonOption, line, out_json, say, stdout_to_stderr
 
 SHOWN = 5
 """Runs that are not done, and are told of. The output has them all."""
