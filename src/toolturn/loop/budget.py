@@ -3,6 +3,7 @@
 import math
 import time
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .purse import Purse
 
 JOB_OUT_OF_MONEY = Ending("limit", "max_cost")
+_TIER = 10_000
 _PLENTY = Decimal(10**9)
 
 
@@ -99,14 +101,19 @@ class _Budget:
 
 def rates(prefix: Prefix, input_tokens: int, at: float, *, batch: bool = False) -> tuple[Decimal, Decimal]:
     """The price of reading, as if the cache had expired and must be written again, and of each token of output."""
-    usage: JSON = {name: prefix.params[name] for name in ("speed", "inference_geo") if name in prefix.params}
-    usage["cache_creation_input_tokens"] = input_tokens
-    if "1h" in prefix.markers:
-        usage["cache_creation"] = {"ephemeral_1h_input_tokens": input_tokens}
-    if batch:
-        usage["service_tier"] = "batch"
-    reading = priced(Bill(prefix.model, usage, at))
-    return reading, priced(Bill(prefix.model, usage | {"output_tokens": 1}, at)) - reading
+    terms = prefix.params.get("speed"), prefix.params.get("inference_geo"), "batch" if batch else None
+    # Rates step up with the input's size and change with the date. Looking them up costs as much as a whole turn.
+    size = max(1, math.ceil(input_tokens / _TIER)) * _TIER
+    reading, writing = _rates(prefix.model, size, "1h" in prefix.markers, at // 60 * 60, *terms)
+    return reading * input_tokens, writing
+
+
+@lru_cache(maxsize=256)
+def _rates(model: str, size: int, for_an_hour: bool, at: float, *terms: str | None) -> tuple[Decimal, Decimal]:
+    usage: JSON = dict(zip(("speed", "inference_geo", "service_tier"), terms, strict=True))
+    usage |= {"cache_creation_input_tokens": size, "cache_creation": {"ephemeral_1h_input_tokens": size * for_an_hour}}
+    reading = priced(Bill(model, usage, at))
+    return reading / size, priced(Bill(model, usage | {"output_tokens": 1}, at)) - reading
 
 
 def affordable(dollars: Decimal, each: Decimal) -> int:
