@@ -222,6 +222,8 @@ async def test_content_takes_its_proper_form(server):
         ({"structuredContent": {"n": None}}, '{"n":null}'),
         ({"content": [text('{"n": [1]}')], "structuredContent": {"n": [1]}}, '{"n": [1]}'),
         ({"content": [text("5")], "structuredContent": {"result": 5}}, "5"),
+        ({"content": [text("1"), text("2")], "structuredContent": {"result": [1, 2]}}, "1\n2"),
+        ({"content": [text("1")], "structuredContent": {"ok": True}}, '1\n{"ok":true}'),
         ({"content": [text("2 rows")], "structuredContent": {"rows": [7, 8]}}, '2 rows\n{"rows":[7,8]}'),
         ({"content": [text("ok")], "structuredContent": {"rows": []}}, 'ok\n{"rows":[]}'),
         ({"content": [text("no"), picture], "isError": True}, "no\n[attachment left out: an error holds only text]"),

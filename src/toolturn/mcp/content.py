@@ -18,7 +18,7 @@ def from_mcp(result: JSON) -> str | Blocks | None:
     content = result.get("content") or []
     parts = [part for block in (content if isinstance(content, list) else [content]) for part in _parts(block)]
     structured = result.get("structuredContent")
-    if structured is not None and not (parts and _repeats(structured, content)):
+    if structured is not None and not (parts and _repeats(structured, content, parts)):
         parts.append(_json(structured))
     if result.get("isError"):
         raise ToolError("\n".join(map(_as_text, parts)))
@@ -63,26 +63,25 @@ def _json(value: Any) -> str:
     return encode(value).decode()
 
 
-def _repeats(structured: Any, content: Any) -> bool:
+def _repeats(structured: Any, content: Any, parts: list[Any]) -> bool:
     """Whether the content has every value of the structured form. Most servers send both, but some only a summary."""
-    shown = set(_values(content))
     parsed = []
-    for text in shown:
+    for part in parts:
         with contextlib.suppress(TypeError, ValueError, RecursionError):
-            parsed.append(decode(text))
-    if any(structured in (each, {"result": each}) for each in parsed):  # The usual case, and much quicker.
+            parsed.append(decode(getattr(part, "data", part)))  # A text, or that of a document.
+    whole = parsed[0] if len(parsed) == 1 else parsed
+    if parsed and structured in (whole, {"result": whole}):  # The usual case, and much quicker.
         return True
-    return shown.union(*map(_values, parsed)).issuperset(_values(structured))
+    return _values(structured) <= _values([content, *parsed])
 
 
-def _values(value: Any) -> Iterator[Any]:
-    stack = [value]
-    while stack:
-        value = stack.pop()
-        if isinstance(value, dict | list):
-            stack += (value.values() if isinstance(value, dict) else value) or [type(value)]  # Emptiness counts.
-        else:
-            yield (value,) if isinstance(value, bool) else value  # Or True would pass for 1.
+def _values(value: Any) -> set[Any]:
+    nodes = [value]
+    for node in nodes:
+        if isinstance(node, dict | list):
+            nodes += (node.values() if isinstance(node, dict) else node) or [type(node)]  # Emptiness counts.
+    # A bool is wrapped, or True would pass for 1.
+    return {(node,) if type(node) is bool else node for node in nodes if not isinstance(node, dict | list)}
 
 
 def to_mcp(result: JSON) -> JSON:

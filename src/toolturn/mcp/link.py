@@ -7,6 +7,7 @@ arrived; whenever neither is certain, it is `Interrupted`. A connection in doubt
 import asyncio
 import contextlib
 import math
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,9 @@ ANSWER_SECONDS = 1
 """How long a server in doubt has to show that it lives."""
 GOODBYE_SECONDS = 2
 MAX_TOOLS = 10_000  # What the API takes.
+
+_raw: ContextVar[JSON] = ContextVar("raw")
+"""The last result that this task got, as it came."""
 
 
 class Expired(ToolError):
@@ -144,7 +148,7 @@ class Link:
                 if error.code == types.METHOD_NOT_FOUND and offered is None:
                     return []  # It has only prompts or resources.
                 raise
-            tools += _raw(page).get("tools") or ()
+            tools += _raw.get().get("tools") or ()
             if len(tools) > MAX_TOOLS:
                 break
             if not (cursor := page.next_cursor):  # Some servers mark the last page with an empty one.
@@ -155,7 +159,8 @@ class Link:
         statuses.set([0])
         self._calls.add(task := asyncio.current_task())
         try:
-            return _raw(await self._client.call_tool(name, arguments, progress_callback=progress))
+            await self._client.call_tool(name, arguments, progress_callback=progress)
+            return _raw.get()
         except asyncio.CancelledError:  # The package has told the server.
             self._doubt()
             raise
@@ -248,28 +253,18 @@ class Link:
 
 
 async def _keep_raw(message: Any, call_next: Any) -> Any:
-    """Carries a result past the package's checks, which would refuse all of it for one odd tool or block."""
-    result = await call_next(message)
-    wrapped = {"resultType": "complete", "_meta": {"raw": result}}
+    """Shows the package only what it needs of a result. It would refuse all of it for one odd tool or block."""
+    _raw.set(result := await call_next(message))
     if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
-        return wrapped | {"content": []}
-    if message.method == "tools/list" and isinstance(result.get("tools") or [], list):
-        modern = message.context.protocol_version in MODERN_PROTOCOL_VERSIONS
-        tools = [tool for listed in result.get("tools") or () if modern and (tool := _for_headers(listed))]
-        return wrapped | {"tools": tools, "nextCursor": result.get("nextCursor"), "ttlMs": 0, "cacheScope": "private"}
+        return types.CallToolResult(content=[])
+    if message.method == "tools/list" and isinstance(listed := result.get("tools") or [], list):
+        tools = []
+        for tool in listed if message.context.protocol_version in MODERN_PROTOCOL_VERSIONS else ():
+            match tool:  # Its properties say which arguments are repeated in HTTP headers.
+                case {"name": str(name), "inputSchema": {"properties": dict(properties)}}:
+                    tools.append(types.Tool(name=name, input_schema={"type": "object", "properties": properties}))
+        return types.ListToolsResult(tools=tools, next_cursor=result.get("nextCursor"))
     return result
-
-
-def _for_headers(listed: Any) -> JSON | None:
-    """What the package needs of a tool: its properties say which arguments are repeated in HTTP headers."""
-    match listed:
-        case {"name": str(name), "inputSchema": {"properties": dict(properties)}}:
-            return {"name": name, "inputSchema": {"type": "object", "properties": properties}}
-    return None
-
-
-def _raw(result: Any) -> JSON:
-    return dict(result.meta["raw"])
 
 
 def _first(error: BaseException) -> BaseException:

@@ -77,14 +77,9 @@ class _Calls:
     async def answer(self, name: str, input: JSON, session: ServerSession) -> JSON:
         exclusive = name in self._toolbox.tools and self._toolbox.tools[name].exclusive
         after = [task for task, alone in self._open.items() if alone or exclusive]
-        loop, news = asyncio.get_running_loop(), asyncio.Queue[Any]()
-
-        def report(value: Any) -> None:
-            loop.call_soon_threadsafe(news.put_nowait, value)
-
-        listener.set(report)
+        news: asyncio.Queue[Any] = asyncio.Queue()
         # In a task of its own: the package cancels again at every await, which would leave a tool no time to clean up.
-        task = asyncio.create_task(self._run(name, input, after))
+        task = asyncio.create_task(self._run(name, input, after, news))
         self._open[task] = exclusive
         task.add_done_callback(self._open.pop)
         task.add_done_callback(lambda _: news.put_nowait(_ENDED))
@@ -97,7 +92,12 @@ class _Calls:
         finally:
             task.cancel()
 
-    async def _run(self, name: str, input: JSON, after: list[asyncio.Task[JSON]]) -> JSON:
+    async def _run(self, name: str, input: JSON, after: list[asyncio.Task[JSON]], news: asyncio.Queue[Any]) -> JSON:
+        def report(value: Any) -> None:
+            loop.call_soon_threadsafe(news.put_nowait, value)
+
+        loop = asyncio.get_running_loop()
+        listener.set(report)
         if after:
             await asyncio.wait(after)
         call = {"type": "tool_use", "id": f"mcp_{secrets.token_hex(12)}", "name": name, "input": input}
