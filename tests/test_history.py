@@ -281,6 +281,7 @@ def test_what_a_declining_model_began_is_dropped():
 
 def test_the_sdks_parsed_output_is_not_sent_back():
     answer = {"role": "assistant", "content": [{"type": "text", "text": "{}", "parsed_output": {}}]}
+    assert [problem.path for problem in check_history([ASK, answer])] == ["messages.1.content.0.parsed_output"]
     assert repair_history([{"role": "user", "content": "Go"}, answer])[1]["content"] == [{"type": "text", "text": "{}"}]
 
 

@@ -7,7 +7,7 @@ from ..errors import UsageError
 from ..wire.content import strip_thinking, text_block
 from ..wire.json import JSON, plain
 from ..wire.markers import MAX_MARKERS, lifetimes, surplus
-from .background import as_ordinary_calls
+from .background import as_ordinary_calls, has_background_calls
 from .conversation import conversation
 from .log import wholes
 from .outbox import without_tool_changes
@@ -68,8 +68,9 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
 
 def _for_plan(messages: list[JSON], plan: Plan) -> list[JSON]:
     fitted = _for_tools(messages, plan.prefix.tools)
-    names = {each.get("name") for each in plan.prefix.tools}
-    fitted = as_ordinary_calls(fitted, names if plan.prefix.traits.async_tools else set())
+    if has_background_calls(fitted):
+        names = {each.get("name") for each in plan.prefix.tools}
+        fitted = as_ordinary_calls(fitted, names if plan.prefix.traits.async_tools else set())
     # Thinking is bound to all that came before it.
     changed = (index for index, (old, new) in enumerate(zip(messages, fitted, strict=False)) if old != new)
     return strip_thinking(fitted, (next(changed, len(fitted)), 0))

@@ -110,6 +110,8 @@ def check_block(block: JSON, path: str, place: str) -> Iterator[Problem]:
     if kind == "text":
         if not block["text"]:
             yield Problem(path, "text content blocks must be non-empty")
+        if "parsed_output" in block:  # The SDK's own addition, left in by `model_dump()`.
+            yield Problem(f"{path}.parsed_output", "Extra inputs are not permitted")
         if place == "user" and block.get("citations"):
             yield Problem(f"{path}.citations", "text with citations is not permitted in `user` messages")
     elif kind == "tool_use":

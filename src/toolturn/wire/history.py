@@ -30,9 +30,11 @@ class Turn:
 def check_history(messages: Iterable[Any]) -> list[Problem]:
     """Every reason for which the API would refuse these messages, which may be dicts or SDK objects."""
     copy, problems = to_plain(messages)
-    if problems:
-        return problems
-    turns, problems = read_turns(copy)
+    return problems or check_plain(copy)
+
+
+def check_plain(messages: list[Any]) -> list[Problem]:
+    turns, problems = read_turns(messages)
     return sorted([*problems, *check_turns(turns), *check_markers(all_blocks(turns))], key=_position)
 
 

@@ -74,7 +74,7 @@ def _mend_block(block: Any, path: str, place: str) -> list[JSON]:
     if (kind == "text" and not block["text"]) or (kind == "compaction" and block.get("content") == ""):
         return []
     if kind == "text":
-        block.pop("parsed_output", None)  # The SDK's own addition, left in by `model_dump()`.
+        block.pop("parsed_output", None)
     if kind == "text" and place == "user" and block.get("citations"):
         del block["citations"]
     elif kind in THINKING and block.get("cache_control") is not None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blocks import SERVER_CALLS, Problem
-from .content import THINKING, blocks_of, is_blank, is_error, is_server_result, text_block
-from .history import all_blocks, check_turns, read_turns, server_result_type, to_plain
+from .content import THINKING, blocks_in, blocks_of, is_blank, is_error, is_running, is_server_result, text_block
+from .history import all_blocks, check_plain, check_turns, read_turns, server_result_type, to_plain
 from .json import JSON, encode
 from .markers import mend_markers
 from .mending import Draft, mend_message, quote, refuse, refuse_any
@@ -39,6 +39,8 @@ def repair_history(messages: Iterable[Any]) -> list[JSON]:
     """
     copy, problems = to_plain(messages)
     refuse_any(problems)
+    if not check_plain(copy) and not any(map(is_running, blocks_in(copy))):
+        return copy
     drafts = [draft for index, message in enumerate(copy) for draft in mend_message(message, f"messages.{index}")]
     drafts = _close_server_calls(_pair_calls(_place_system(_drop_trailing_thinking(drafts))))
     mended = [draft.finish() for draft in drafts]
@@ -105,7 +107,7 @@ def _pair_calls(drafts: list[Draft]) -> list[Draft]:
     for call in asked:
         if call.result is None:
             call.answers.append(_closing(call.block, UNKNOWN))
-    running = [call for call in calls.values() if call.result and call.result.get("status") == "running"]
+    running = [call for call in calls.values() if call.result and is_running(call.result)]
     if running:
         last = len(turns) - 1 - (turns[-1][0].role == "system")
         if turns[last][0].role != "user":
@@ -155,7 +157,7 @@ def _take_results(turn: list[Draft], calls: dict[str, _Call], head: list[JSON]) 
                 kept.append(block)
                 continue
             call = calls.get(block["tool_use_id"])
-            if call and (call.result is None or call.result.get("status") == "running"):
+            if call and (call.result is None or is_running(call.result)):
                 (head if call.result else call.answers).append(block)
                 call.result = block
                 if block.get("toolset_name") != call.block.get("toolset_name"):
