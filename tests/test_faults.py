@@ -564,3 +564,18 @@ async def test_an_idempotent_call_that_is_repeated_after_a_timeout_keeps_its_key
         run = await make_agent(api, tools=[pay]).run("Go")
     assert [each.status for each in run.calls] == ["unknown", "ok", "ok"]
     assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        call(""),
+        {"type": "tool_result", "tool_use_id": "toolu_9", "content": "Paid."},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}},
+        {"type": "compaction", "content": ""},
+    ],
+)
+async def test_a_block_that_the_api_would_not_take_back_does_not_break_the_history(make_agent, block):
+    with FakeAPI([[block, call("look")], "Done."]) as api:
+        run = await make_agent(api, tools=[tool(lambda: "Seen.", name="look")]).run("Go")
+    assert (run.output, run.calls[-1].content, api.refused) == ("Done.", "Seen.", [])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
 from ..logger import logger
-from ..wire.blocks import CALL_ID
+from ..wire.blocks import CALL_ID, may_be_echoed
 from ..wire.content import THINKING, declined, is_server_call, open_server_calls
 from ..wire.json import JSON
 from ..wire.stream import Reply
@@ -117,7 +117,7 @@ def _tidy(case: _Case, reply: Reply) -> None:
     # The API's ids that a result could be taken to answer: those of calls whose results are still to come.
     in_use = {state.calls[id].tool_use_id for id in (*state.open, *state.news)}
     for index, block in enumerate(reply.content):
-        if index in void or (block["type"] == "text" and not block["text"]):
+        if index in void or not may_be_echoed(block):
             continue
         if block["type"] == "tool_use":
             if block in seen.setdefault(block["id"], []):  # One call, sent twice.
@@ -126,6 +126,7 @@ def _tidy(case: _Case, reply: Reply) -> None:
             id = call_id(block["id"], state.calls, case.calls)
             if block["id"] in in_use or not CALL_ID.fullmatch(block["id"]):
                 block = block | {"id": id}
+            block = block if block["name"] else block | {"name": "unnamed"}
             in_use.add(block["id"])
             case.calls[id] = block
             if index in reply.invalid:

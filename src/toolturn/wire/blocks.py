@@ -104,6 +104,13 @@ def check_form(block: Any, path: str, place: str) -> list[Problem]:
     return check_fields(block, path, _REQUIRED.get("tool_result" if server else kind, {}))
 
 
+def may_be_echoed(block: JSON) -> bool:
+    """Whether a reply's block can stand in an assistant message. Its fields are its own server's to judge."""
+    kind = block["type"]
+    is_empty = (kind == "text" and not block["text"]) or (kind == "compaction" and block.get("content") == "")
+    return not is_empty and "assistant" in _PLACES.get(kind, ("assistant",))
+
+
 def check_block(block: JSON, path: str, place: str) -> Iterator[Problem]:
     """The problems of a block that has passed `check_form`."""
     kind = block["type"]
