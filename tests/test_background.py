@@ -276,3 +276,10 @@ async def test_after_a_kill_the_journals_rules_hold(make_agent, path, decision):
             run = await agent.resume("r", decisions={run.pending[0].id: decision})
     assert (run.output, build.starts, api.refused) == ("Built.", 0 if answered else 1, [])
     assert ("build", "completed", "built") in results(run.messages)
+
+
+async def test_a_wait_does_not_hold_up_the_exclusive_call_that_it_depends_on(make_agent):
+    build, alone = Build(), tool(lambda: build.go.set(), name="alone", exclusive=True)
+    with FakeAPI([[call("wait"), call("alone"), call("build")], "Built."]) as api:
+        run = await make_agent(api, tools=[build.tool, alone]).run("Go")
+    assert (run.output, [each.status for each in run.calls]) == ("Built.", ["ok"] * 3)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from toolturn import Blocks, DefinitionError, tool
+from toolturn import Blocks, DefinitionError, check_history, tool
 from toolturn.testing import FakeAPI, call
 from toolturn.testing.platforms import Platform
 
@@ -142,3 +142,15 @@ def test_the_bytes_are_the_same_from_turn_to_turn_and_process_to_process(monkeyp
     first, second, third = bodies("1")
     assert second.startswith(first.removesuffix(b"]}")) and third.startswith(second.removesuffix(b"]}"))
     assert bodies("2") == bodies("3") == [first, second, third]
+
+
+@pytest.mark.parametrize("count", [3, 6])
+async def test_markers_inside_documents_and_search_results_count(make_agent, count):
+    parts = [{"type": "text", "text": "A passage.", "cache_control": SHORT_LIVED}] * count
+    document = {"type": "document", "source": {"type": "content", "content": parts}}
+    found = {"type": "search_result", "source": "wiki", "title": "Leave", "content": parts}
+    with FakeAPI(["Read.", "Read."]) as api:
+        for block in (document, found):
+            assert bool(check_history([{"role": "user", "content": [block]}])) == (count > 4)
+            await make_agent(api, system=LONG).run([block])
+    assert [str(body).count("cache_control") for body in api.requests] == [4, 4]

@@ -13,7 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from toolturn import APIError, Context, Journal, Limits, check_history, tool
-from toolturn.testing import FakeAPI, call, error, reply, thinking
+from toolturn.testing import FakeAPI, call, error, raw_call, reply, thinking
 
 NEW, OLD = "claude-sonnet-5-6", "claude-sonnet-4-5"  # With the API's compaction, and without.
 BETA = "compact-2026-09-04"
@@ -295,3 +295,23 @@ async def test_the_summed_usage_of_a_server_tools_passes_is_not_taken_for_the_si
         tools = [save, {"type": "web_search_20250305", "name": "web_search"}]
         run = await make_agent(api, "claude-haiku-4-5", tools=tools).run("Go")
     assert (len(api.requests), len(run.messages)) == (3, 6)
+
+
+async def test_a_history_with_a_summary_from_the_compaction_edit_gets_its_beta(make_agent):
+    summary = [{"type": "compaction", "content": "Pages were read."}, {"type": "text", "text": "So far so good."}]
+    with FakeAPI(["Yes."]) as api:
+        await make_agent(api).run(
+            "Sure?", history=[{"role": "user", "content": "Go"}, {"role": "assistant", "content": summary}]
+        )
+    assert api.headers[0]["anthropic-beta"] == "compact-2026-01-12"
+
+
+@pytest.mark.parametrize("before", range(5, 9))
+async def test_a_late_result_is_not_taken_for_that_of_a_later_call_with_its_id(make_agent, before):
+    go = threading.Event()
+    build = tool(lambda: go.wait(5) and "built", name="build", background=True)
+    reuse = raw_call("read", '{"page": 0, "size": 2500}', "call_0")
+    steps = [raw_call("build", "", "call_0"), *pages(before), lambda body: go.set() or call("wait"), reuse, "Built."]
+    with FakeAPI(model(steps), context_window=2000) as api:
+        run = await make_agent(api, tools=[read, build]).run("Go.")
+    assert (run.output, unexpected(api)) == ("Built.", [])

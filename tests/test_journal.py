@@ -27,7 +27,7 @@ from toolturn import (
     read_result,
     tool,
 )
-from toolturn.testing import FakeAPI, call, error, pause, raw_call, reply, thinking
+from toolturn.testing import FakeAPI, call, error, pause, raw, raw_call, reply, thinking
 
 
 @tool
@@ -596,3 +596,11 @@ async def test_a_damaged_journal_gives_a_clear_error_and_runs_nothing(path, make
 async def test_nothing_is_asked_of_the_model_if_the_journal_cannot_be_made(tmp_path, make_agent):
     with FakeAPI([]) as api, pytest.raises(JournalError, match="folder does not exist"):
         await make_agent(api, journal=tmp_path / "typo" / "runs.db").run("Go.")
+
+
+async def test_half_a_surrogate_pair_in_a_block_of_a_reply_is_stored(make_agent, where):
+    message = {"type": "message", "content": [{"type": "newer", "note": "\ud83d"}], "stop_reason": "end_turn"}
+    with FakeAPI([raw(json.dumps(message), content_type="application/json")]) as api:
+        run = await make_agent(api, journal=where).run("Go")
+    assert Journal(where).load(run.id).messages == run.messages
+    assert run.messages[1]["content"] == [{"type": "newer", "note": "\ufffd"}]

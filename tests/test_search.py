@@ -299,3 +299,17 @@ async def test_an_agent_names_its_model_and_outlives_a_broken_one(make_agent, tm
     for model, message in [(tmp_path / "none", "no folder"), ("semantc", "search must be"), (True, "search must be")]:
         with pytest.raises(DefinitionError, match=message):
             make_agent(api, tools=tools, search=model)
+
+
+async def test_a_history_can_refer_to_a_tool_that_the_agent_no_longer_has(make_agent):
+    weather, refund = make("weather", "The forecast.", defer=True), make("refund", "Pay back.", defer=True)
+    hits = [{"type": "tool_reference", "tool_name": name} for name in ("weather", "refund")]
+    served = [
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": BM25["name"], "input": {"query": "all"}},
+        {"type": "tool_search_tool_result", "tool_use_id": "srvtoolu_1", "content": {"tool_references": hits}},
+    ]
+    with FakeAPI([[*served, call("search_tools", query="forecast")], "Found.", "Gone."]) as api:
+        first = await make_agent(api, tools=[weather, refund]).run("Look")
+        later = await make_agent(api, tools=[refund]).run("And now?", history=first)
+    assert later.messages[1]["content"][1]["content"]["tool_references"] == hits[1:]
+    assert "no longer available" in later.messages[2]["content"][0]["content"]

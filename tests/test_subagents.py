@@ -250,3 +250,13 @@ async def test_a_tool_that_it_added_can_be_approved(team):
         run = await agent.run("Help", deps=(done := []))
         run = await agent.resume(run, decisions={run.pending[0].id: Approve()}, deps=done)
     assert (run.output, done) == ("Done.", ["refund"])
+
+
+async def test_a_run_that_failed_inside_an_agent_can_be_a_history(make_agent):
+    with FakeAPI([ASK, error(402), "Never mind."]) as api:
+        desk = make_agent(api, tools=[make_agent(api).as_tool("clerk", "Refunds.")])
+        with pytest.raises(APIError) as failure:
+            await desk.run("Go")
+        assert check_history(failure.value.run.messages) == []
+        run = await desk.run("Leave it.", history=failure.value.run)
+    assert "interrupted" in run.messages[2]["content"][0]["content"]

@@ -169,3 +169,12 @@ async def test_a_resumed_run_has_only_the_tools_that_it_declared_or_added(make_a
         agent = make_agent(api, tools=[*before, tool(refund, defer=True, background=True)], journal=path)
         run = await agent.resume(run.id, decisions={run.pending[0].id: Approve()})
     assert outcomes(run) == ["ok", "ok", "not_run"] and "No tool matches" in run.calls[1].result
+
+
+async def test_a_history_keeps_the_instruction_that_stood_beside_a_change(make_agent):
+    rule = {"type": "text", "text": "Never refund more than 100."}
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "gone"}}
+    turns = [("user", "Hi"), ("system", [rule, removal]), ("assistant", "Hello.")]
+    with FakeAPI(["No."]) as api:
+        await make_agent(api).run("Refund 500", history=[{"role": role, "content": said} for role, said in turns])
+    assert api.requests[0]["messages"][1] == {"role": "system", "content": [rule]}

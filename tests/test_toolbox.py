@@ -171,3 +171,10 @@ def test_a_reply_that_is_given_again_has_the_same_idempotency_keys():
 
     assert result("msg_1", 5) == result("msg_1", 5)
     assert len({result("msg_1", 5), result("msg_2", 5), result("msg_1", 6), result(None, 5), result(None, 5)}) == 5
+
+
+async def test_an_approvers_edit_that_is_not_valid_runs_nothing():
+    box, saved = Toolbox([tool(save, approval=True)], approver=lambda call: Approve({"text": 7})), []
+    [result] = (await box.results(message(("save", {"text": "a"})), deps=saved))["content"]
+    assert (result["is_error"], saved) == (True, [])
+    assert "not valid" in result["content"]

@@ -6,7 +6,7 @@ The latest exchange is never summarised: the model has yet to act on it.
 from collections.abc import Iterator
 
 from ..tools.results.cutting import cut_text
-from ..wire.content import as_blocks, blocks_in, blocks_of, strip_thinking, text_block
+from ..wire.content import as_blocks, blocks_of, strip_thinking, text_block
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
 from .background import with_server_calls
@@ -63,10 +63,11 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
 
 def _without_late_results(messages: list[JSON]) -> tuple[list[JSON], list[JSON]]:
     """A result whose call is summarised away is legal only as text. Gives the text that has no place, and the rest."""
-    calls = {block["id"] for block in blocks_in(messages) if block["type"] == "tool_use"}
+    calls: set[str] = set()  # Those so far: a later call may have the same id.
     moved, mended = [], []
     for message, in_server_call in with_server_calls(messages):
         blocks = blocks_of(message)
+        calls.update(block["id"] for block in blocks if block["type"] == "tool_use")
         late = [b for b in blocks if b["type"] == "tool_result" and b["tool_use_id"] not in calls]
         rest, text = [block for block in blocks if block not in late], [b for result in late for b in quoted(result)]
         moved += text if in_server_call else []

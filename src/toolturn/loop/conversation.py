@@ -7,7 +7,7 @@ from ..wire.content import all_text
 from ..wire.json import JSON
 from .facts import CallFinished
 from .outbox import draft, with_late_results
-from .state import State, apply, in_background, limit_inside, pending
+from .state import State, apply, in_background, pending
 
 if TYPE_CHECKING:
     from ..tools.output import Output
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 def conversation(state: State) -> list[JSON]:
     """The history, with the message that would be sent next if it is complete."""
-    if limit_inside(state) and not pending(state):  # As a history, it does without the rest of those calls.
+    if state.stopped and state.open and not pending(state):
+        # It stopped inside these calls, and would go on there. As a history, it does without the rest of them.
+        why = "the run reached a limit." if state.stopped.status == "limit" else "the run failed."
         state = state.copy()
         for id in list(state.open):
-            result = not_run(state.calls[id], "the run reached a limit.")
+            result = not_run(state.calls[id], why)
             apply(state, CallFinished(id, result.outcome, result.content, at=state.at))
     complete = all(id not in state.open or in_background(state, id) for id in state.turn)
     content = draft(state) if complete else None

@@ -58,4 +58,11 @@ def is_tool_change(message: JSON) -> bool:
 
 
 def without_tool_changes(messages: list[JSON]) -> list[JSON]:
-    return [message for message in messages if not is_tool_change(message)]
+    """What else such a message holds stays: it may be an instruction."""
+    kept = []
+    for message in messages:
+        if not is_tool_change(message):
+            kept.append(message)
+        elif (rest := [b for b in message["content"] if b["type"] not in TOOL_CHANGES]) or message.get("output_config"):
+            kept.append(message | {"content": rest})
+    return kept

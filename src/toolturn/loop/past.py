@@ -13,7 +13,7 @@ from .log import wholes
 from .outbox import without_tool_changes
 from .plan import Plan
 from .run import Run
-from .state import limit_inside, pending
+from .state import pending
 
 
 def content_of(prompt: Any) -> str | list[JSON]:
@@ -41,7 +41,7 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
     legal = not history
     if isinstance(history, Run):
         state = history._state
-        if history.status == "running" or (state.open and (pending(state) or not limit_inside(state))):
+        if history.status == "running" or pending(state):
             raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
         messages, legal = conversation(state), not state.server_calls
         fields["wholes"] = wholes(state)

@@ -1,6 +1,6 @@
 """The requests of one run, built from its state. Each message is encoded once."""
 
-from ..wire.betas import COMPACTION, INLINE_TOOLS, TOOL_REFERENCES
+from ..wire.betas import COMPACTION, COMPACTION_EDIT, INLINE_TOOLS, TOOL_REFERENCES
 from ..wire.content import blocks_of, is_direct
 from ..wire.json import JSON, encode, without
 from ..wire.markers import lifetimes
@@ -86,11 +86,11 @@ class Requests:
         return request if last else request._replace(headers=with_betas(request.headers, [COMPACTION]))
 
     def _note_betas(self, message: JSON) -> None:
-        content = blocks_of(message)
         if is_tool_change(message):
             self._betas[INLINE_TOOLS if self.prefix.traits.inline_tools else TOOL_REFERENCES] = None
-        elif content and content[0]["type"] == "compaction" and content[0].get("signature"):
-            self._betas[COMPACTION] = None
+        for block in blocks_of(message):
+            if block["type"] == "compaction":
+                self._betas[COMPACTION if block.get("signature") else COMPACTION_EDIT] = None
 
     def _with_betas(self, request: Request) -> Request:
         return request._replace(headers=with_betas(request.headers, list(self._betas))) if self._betas else request

@@ -128,17 +128,14 @@ def pending(state: State) -> list[Call]:
     return calls
 
 
-def limit_inside(state: State) -> Ending | None:
-    """The run's limit that stopped an agent which it called. That call stays open, so resuming goes on there."""
-    endings = (state.children[id].stopped for id in state.open if state.calls[id].reason == "agent")
-    return next((ending for ending in endings if ending and ending.status == "limit"), None)
-
-
 def held_up(state: State) -> Ending:
     """How a run ends whose open calls can go no further."""
     reasons = {call.reason for call in pending(state)}
-    waiting = Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
-    return waiting if reasons else limit_inside(state) or waiting
+    # The run's limit may have stopped an agent that it called. That call stays open, so resuming goes on there.
+    inner = (state.children[id].stopped for id in state.open if state.calls[id].reason == "agent")
+    if not reasons and (limit := next((each for each in inner if each and each.status == "limit"), None)):
+        return limit
+    return Ending("waiting", "unknown_outcome" if "unknown_outcome" in reasons else "approval")
 
 
 def with_resumed(state: State, content: list[JSON]) -> list[JSON]:

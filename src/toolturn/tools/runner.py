@@ -72,7 +72,9 @@ class Runner:
         """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
         job = Job(call, self.tools.get(call.tool_name), f"{self.key}-{call.id}")
         after = self._barrier
-        if job.tool and job.tool.exclusive:
+        if _waits(job):
+            after = []
+        elif job.tool and job.tool.exclusive:
             after, self._barrier, self._since = after + self._since, [job], []
         else:
             self._since.append(job)
@@ -136,7 +138,7 @@ class Runner:
                 await earlier.wait()
                 if earlier.result is None and not earlier.void:
                     return
-            if not (job.tool and job.tool.definition.get("type", "").startswith("wait_")):  # It waits for the others.
+            if not _waits(job):
                 await self._slots.acquire()
                 job.has_slot = True
             with tracing.span("execute_tool", job.call.name if job.tool else "", self.span) as span:
@@ -248,6 +250,11 @@ class Runner:
     def _note_toolset(self, call: Call, result: Result) -> None:
         if call.toolset_name and result.outcome != "ok":
             self._failed_toolsets.add(call.toolset_name)
+
+
+def _waits(job: Job) -> bool:
+    """The API's `wait` waits for the other calls, so it has no place among them and holds none of them up."""
+    return job.tool is not None and job.call.name == "wait" and job.tool.definition.get("type", "").startswith("wait_")
 
 
 def _describe(span: tracing.Span, call: Call, outcome: Result | Hold | None) -> None:

@@ -7,6 +7,7 @@ from .json import JSON
 from .models import Traits
 
 COMPACTION = "compact-2026-09-04"
+COMPACTION_EDIT = "compact-2026-01-12"
 INLINE_TOOLS = "inline-tools-2026-09-15"
 TOOL_REFERENCES = "mid-conversation-tool-changes-2026-07-01"
 THINKING_BINDING = "thinking-binding-controls-2026-08-01"
@@ -39,9 +40,7 @@ def _needed(params: JSON, tools: list[JSON], model: Traits) -> Iterator[str | No
     if "context_management" in params:
         edits = _field(params["context_management"], "edits")
         for edit in edits if edits and isinstance(edits, list) else [None]:
-            yield (
-                "compact-2026-01-12" if _field(edit, "type") == "compact_20260112" else "context-management-2025-06-27"
-            )
+            yield (COMPACTION_EDIT if _field(edit, "type") == "compact_20260112" else "context-management-2025-06-27")
     if params.get("mcp_servers"):  # The later betas want a toolset for each server.
         yield "mcp-client-2025-11-20" if "mcp_toolset" in kinds else "mcp-client-2025-04-04"
     if params.get("speed") == "fast" and model.fast_is_beta:

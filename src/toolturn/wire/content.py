@@ -25,6 +25,11 @@ def blocks_in(messages: Iterable[JSON]) -> Iterator[JSON]:
     return (block for message in messages for block in blocks_of(message))
 
 
+def holder_of(block: JSON) -> JSON:
+    """What has the `content` inside a block: for a document, its source."""
+    return block["source"] if isinstance(block.get("source"), dict) else block
+
+
 def all_text(blocks: list[JSON]) -> str:
     return "".join(block["text"] for block in blocks if block["type"] == "text")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .blocks import MESSAGE_FIELDS, SERVER_CALLS, Problem, check_block, check_envelope, check_form, is_setting
-from .content import THINKING, TOOL_CHANGES, blocks_of, declined, is_blank, is_direct, is_server_result
+from .content import THINKING, TOOL_CHANGES, blocks_of, declined, holder_of, is_blank, is_direct, is_server_result
 from .json import JSON, plain
 from .markers import check_markers
 
@@ -96,14 +96,17 @@ def _read_blocks(message: JSON, path: str, problems: list[Problem]) -> list[Plac
 
 
 def all_blocks(turns: list[Turn]) -> list[Placed]:
-    """Every block in prefix order, with those inside results."""
-    found: list[Placed] = []
-    for turn in turns:
-        for path, block in turn.blocks:
-            if block["type"] == "tool_result" and isinstance(content := block.get("content"), list):
-                found += [(f"{path}.content.{n}", inner) for n, inner in enumerate(content) if isinstance(inner, dict)]
-            found.append((path, block))
-    return found
+    """Every block in prefix order, with those inside results and documents."""
+    return [placed for turn in turns for path, block in turn.blocks for placed in _unfolded(path, block)]
+
+
+def _unfolded(path: str, block: JSON) -> Iterator[Placed]:
+    if block.get("type") in ("tool_result", "search_result", "document"):
+        holder = holder_of(block)
+        for index, inner in enumerate(content if isinstance(content := holder.get("content"), list) else ()):
+            if isinstance(inner, dict):
+                yield from _unfolded(f"{path}{'' if holder is block else '.source'}.content.{index}", inner)
+    yield path, block
 
 
 def check_turns(turns: list[Turn]) -> Iterator[Problem]:

@@ -16,7 +16,8 @@ decode = msgspec.json.Decoder().decode
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # An SDK object: it is sent as the API gave it.
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=_sdk_only(value))
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; pass dicts, lists, text and numbers")
+    remedy = "pass dicts, lists, text and numbers, and a file as its bytes"
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; {remedy}")
 
 
 def _sdk_only(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .blocks import Problem
-from .content import THINKING
+from .content import THINKING, holder_of
 from .json import JSON, without
 
 MAX_MARKERS = 4
@@ -15,7 +15,7 @@ def lifetimes(items: Any) -> Iterator[str]:
     """That of each marker in these tools, blocks or messages."""
     for item in items if isinstance(items, list) else ():
         if isinstance(item, dict):
-            yield from lifetimes(item.get("content"))
+            yield from lifetimes(holder_of(item).get("content"))
             if marker := item.get("cache_control"):
                 yield marker.get("ttl", "5m")
 
@@ -30,8 +30,9 @@ def without_markers(items: list[JSON], count: int) -> list[JSON]:
     """A copy of these messages or blocks that lacks their first `count` markers."""
     copied = []
     for item in items:
-        if count and (inner := len(list(lifetimes(item.get("content"))))):
-            item = item | {"content": without_markers(item["content"], count)}
+        if count and (inner := len(list(lifetimes(holder_of(item).get("content"))))):
+            holder = holder_of(item) | {"content": without_markers(holder_of(item)["content"], count)}
+            item = holder if holder_of(item) is item else item | {"source": holder}
             count = max(0, count - inner)
         if count and item.get("cache_control"):
             item, count = without(item, "cache_control"), count - 1
