@@ -35,7 +35,6 @@ pytest.importorskip("temporalio")
 from temporalio.client import Client, WorkflowFailureError
 
 from toolturn.temporal import Remote, worker, workflow
-from toolturn.temporal.queue import queue_of
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TEMPORAL_")}
 
@@ -265,6 +264,13 @@ async def test_a_worker_that_stops_hands_its_runs_on(fleet, how):
     assert fleet.effects == ["slow", 5, "next"]
 
 
+async def test_temporals_own_deadline_comes_well_after_the_grace(fleet):
+    with FakeAPI([]) as api:  # When the two fall together, about one shutdown in fifty never ends.
+        fleet.open(api)
+        async with fleet.worker(grace=1) as running:
+            assert running.config()["graceful_shutdown_timeout"].total_seconds() > 10
+
+
 async def test_a_stopping_worker_starts_no_call_and_a_held_run_is_waited_for(fleet):
     with FakeAPI([[call("slow"), call("note", text="next")], "Done."]) as api:
         remote = fleet.open(api, [slow, note.with_options(exclusive=True)])
@@ -377,115 +383,134 @@ async def test_a_history_of_ten_megabytes(fleet):
     assert len(await fleet.crossed(run.id)) < 20_000
 
 
-def default_queue(**changes):
-    settings = {"model": "claude-sonnet-5-6", "tools": [refund, note]} | changes
-    return queue_of(Agent(**settings, base_url="http://127.0.0.1:1")._plan, None)
-
-
-def test_only_the_same_agent_has_the_same_default_queue():
-    def namesake(text: str): ...
-
-    def clerk(*tools):
-        return Agent("claude-sonnet-5-6", tools=tools, base_url="http://127.0.0.1:1").as_tool("clerk", "Helps.")
-
-    others = [
-        {},
-        {"tools": [refund]},
-        {"tools": [refund.with_options(approval=False), note]},
-        {"tools": [refund.with_options(approval=lambda input: False), note]},
-        {"tools": [refund, note.with_options(idempotent=True)]},
-        {"tools": [refund, tool(name="note")(namesake)]},
-        {"tools": [refund, note, {"type": "web_search_20250305", "name": "web_search"}]},
-        {"tools": [clerk(refund)]},
-        {"tools": [clerk(note)]},
-        {"model": "claude-haiku-4-5"},
-        {"system": "Europe."},
-        {"output": list[int]},
-        {"max_tokens": 100},
-        {"limits": Limits(cost=1)},
-        {"before_call": print},
-    ]
-    assert len({default_queue(**other) for other in others}) == len(others)
-    reworded = [note, refund.with_options(description="Reworded.")]
-    assert default_queue(tools=reworded, journal="postgresql://127.0.0.1:1/unused") == default_queue()
-
-
 DESK = """
 from toolturn import Agent, tool
 
-@tool(approval={careful})
+@tool(approval=True)
 def refund(cents: int) -> str:
     return "Refunded."
 
-agent = Agent("claude-sonnet-5-6", tools=[refund], system={unique!r}, journal={journal!r}, base_url={url!r})
+@tool
+def note(text: str): ...
+
+agent = Agent("claude-sonnet-5-6", journal={journal!r}, base_url={url!r}, {settings})
 """
 
 
-async def test_a_worker_with_no_queue_named_drives_only_its_own_agents_runs(fleet, tmp_path, monkeypatch, caplog):
-    def remote(careful):
-        source = DESK.format(careful=careful, unique=fleet.queue, journal=fleet.journal, url=api.url)
-        (tmp_path / "desk.py").write_text(source)
-        exec(compile(source, "/another/machine/desk.py", "exec"), names := {"__name__": "__main__"})
-        return Remote(names["agent"], fleet.client), names["agent"]
+def worker_command(target, *options):
+    return [sys.executable, "-m", "toolturn", "worker", target, *options]
 
-    command = [sys.executable, "-m", "toolturn", "worker", "desk.py"]
-    command += ["--address", fleet.client.service_client.config.target_host]
-    with FakeAPI([call("refund", cents=5), "Done.", call("refund", cents=5)]) as api, contextlib.ExitStack() as stack:
-        (careful, agent), (bold, _) = remote(True), remote(False)
-        stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT)).kill)
-        id = await careful.submit("Refund")
-        assert (await bold.wait(await bold.submit("Refund"))).output == "Done."
-        assert agent.journal.load(id).calls == []
-        waiting = asyncio.create_task(careful.wait(id))
+
+async def test_the_default_queue_is_the_targets_name_and_outlasts_a_deploy(
+    fleet, address, tmp_path, monkeypatch, caplog
+):
+    def deploy(settings):
+        source = DESK.format(journal=fleet.journal, url=api.url, settings=settings)
+        (tmp_path / f"{fleet.queue}.py").write_text(source)
+        exec(source, names := {})
+        return Remote(names["agent"], fleet.client, queue=fleet.queue)
+
+    with FakeAPI([call("refund", cents=5), "Done."]) as api, contextlib.ExitStack() as stack:
+        old = deploy("tools=[refund], system='Be brief.'")
+        waiting = asyncio.create_task(old.wait(await old.submit("Refund")))
         with monkeypatch.context() as patch:
             patch.setattr(workflow, "SILENCE_SECONDS", 0)
-            await until(lambda: "No worker serves queue toolturn-" in caplog.text)
-        async with worker(agent, fleet.client):
-            assert (await waiting).reason == "approval"
+            await until(lambda: f"No worker serves queue {fleet.queue}" in caplog.text)
+        new = deploy("tools=[note, refund], system='Be kind.', max_tokens=500")
+        command = worker_command(f"{tmp_path}/{fleet.queue}.py", "--address", address)
+        stack.callback(stack.enter_context(subprocess.Popen(command, env=ENVIRONMENT)).kill)
+        run = await waiting
+        await new.decide(run.id, {run.pending[0].id: Approve()})
+        assert (await old.wait(run.id)).output == "Done."
+
+
+async def test_another_agents_worker_leaves_a_run_alone(fleet, caplog):
+    with FakeAPI([call("note", text="mine"), "Done."]) as api:
+        remote = fleet.open(api, [note])
+        async with fleet.worker(fleet.agent.with_options(tools=[refund])):
+            id = await remote.submit("Go")
+            await until(lambda: "Give each agent its own queue" in caplog.text)
+        assert fleet.facts(id) == ["started"]
+        async with fleet.worker():
+            assert (await remote.wait(id)).output == "Done."
+
+
+@pytest.mark.parametrize("kind", ["read_only", "idempotent"])
+async def test_a_run_that_keeps_losing_its_worker_fails_and_can_be_resumed(fleet, monkeypatch, kind):
+    monkeypatch.setattr("toolturn.temporal.activity.MAX_RESTARTS", 2)
+    with FakeAPI([call("slow"), "Done."]) as api:
+        remote = fleet.open(api, [slow.with_options(**{kind: True})])
+        id = await remote.submit("Go")
+        for count in 1, 2, 3:
+            async with fleet.worker(grace=0):  # It leaves the run as a crash would.
+                await until(lambda count=count: len(fleet.effects) == count and "replied" in fleet.facts(id))
+        async with fleet.worker():
+            run = await remote.wait(id)
+            assert (run.status, run.reason, len(fleet.effects)) == ("failed", "crashed", 3)
+            fleet.go.set()
+            await remote.resume(id)
+            assert (await remote.wait(id)).output == "Done."
+
+
+async def test_a_lazy_client_that_cannot_connect_says_what_to_do(fleet, monkeypatch):
+    monkeypatch.setattr(workflow, "SILENCE_SECONDS", 0)
+    with FakeAPI([]) as api, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        fleet.client = await Client.connect(f"127.0.0.1:{closed.getsockname()[1]}", lazy=True)
+        remote = fleet.open(api)
+        with pytest.raises(ToolturnError, match=r"Call resume\('r'\)"):
+            await remote.submit("Go", run_id="r")
+        with pytest.raises(TimeoutError):  # An outage is waited out.
+            await asyncio.wait_for(remote.wait("r"), 0.1)
 
 
 async def test_mistakes_are_named(fleet):
     for make in Remote, worker:
         with pytest.raises(UsageError, match="pass journal="):
-            make(Agent("claude-sonnet-5-6", base_url="http://127.0.0.1:1"), fleet.client)
+            make(Agent("claude-sonnet-5-6", base_url="http://127.0.0.1:1"), fleet.client, queue="shop")
     with FakeAPI([]) as api:
         remote = fleet.open(api)
         for method in remote.wait, remote.cancel, remote.resume:
             with pytest.raises(UsageError, match="has no run 'typo'"):
                 await method("typo")
-        with pytest.raises(UsageError, match=r"Client\.connect"):
-            Remote(fleet.agent, "127.0.0.1:1")
-        with pytest.raises(UsageError, match="queue must be a name"):
-            Remote(fleet.agent, fleet.client, queue="")
+        for make in Remote, worker:
+            with pytest.raises(UsageError, match=r"Client\.connect"):
+                make(fleet.agent, "127.0.0.1:1", queue="shop")
+            for queue in "", None, "shop/eu":
+                with pytest.raises(UsageError, match="queue must be a name"):
+                    make(fleet.agent, fleet.client, queue=queue)
+        with pytest.raises(UsageError, match="a grace of"):
+            fleet.worker(grace=1e30)
         with pytest.raises(UsageError, match="shorter id"):
             await remote.submit("Go", run_id="語" * 400)
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path):
     (tmp_path / "shop.py").write_text("import sys\nsys.modules['temporalio'] = None\ntools = []")
-    command = [
-        sys.executable,
-        "-m",
-        "toolturn",
-        "worker",
-        "shop.py",
-        "--journal",
-        "runs.db",
-        "--address",
-        "127.0.0.1:1",
-    ]
+    command = worker_command("shop.py", "--journal", "runs.db", "--address", "127.0.0.1:1")
     ran = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
     assert ran.returncode == 1 and ran.stderr.endswith("pip install 'toolturn[temporal]'\n")
 
 
-def test_a_server_that_is_not_there_is_named(tmp_path):
+@pytest.mark.parametrize(("key", "cause"), [('"hunter2"', "refused"), ("hunter2", "line 3")])
+def test_a_server_or_a_profile_that_cannot_be_used_is_named_without_its_key(tmp_path, key, cause):
     (tmp_path / "shop.py").write_text("tools = []")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        command = [sys.executable, "-m", "toolturn", "worker", "shop.py", "--journal", "runs.db"]
-        command += ["--address", f"127.0.0.1:{closed.getsockname()[1]}"]
-        ran = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
-    assert ran.returncode == 1 and "check --address" in ran.stderr and "Traceback" not in ran.stderr
+        profile = f'[profile.default]\naddress = "127.0.0.1:{closed.getsockname()[1]}"\napi_key = {key}\n'
+        (tmp_path / "temporal.toml").write_text(profile)
+        command, settings = worker_command("shop.py", "--journal", "runs.db"), {"TEMPORAL_CONFIG_FILE": "temporal.toml"}
+        ran = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT | settings, capture_output=True, text=True)
+    assert ran.returncode == 1 and "check --address" in ran.stderr and cause in ran.stderr
+    assert "Traceback" not in ran.stderr and "hunter2" not in ran.stderr
+
+
+def test_a_namespace_that_is_not_there_is_named(address, tmp_path):
+    (tmp_path / "shop.py").write_text("tools = []")
+    command = worker_command("shop.py", "--journal", "runs.db")
+    settings = {"TEMPORAL_ADDRESS": address, "TEMPORAL_NAMESPACE": "typo"}
+    ran = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT | settings, capture_output=True, text=True)
+    assert ran.returncode == 1 and "Namespace typo" in ran.stderr and "Traceback" not in ran.stderr
 
 
 SHOP = """
@@ -530,7 +555,7 @@ async def test_workers_are_killed_and_frozen_and_no_effect_is_repeated(address, 
         return [line.split() for line in (tmp_path / "ledger").read_text().split("\n")[:-1]]
 
     def start_worker():
-        command = [sys.executable, "-m", "toolturn", "worker", "shop.py", "--address", address, "--queue", queue]
+        command = worker_command("shop.py", "--address", address, "--queue", queue)
         command += ["--journal", url, "--base-url", api.url, "--concurrency", str(max(2, count // 40))]
         process = processes.enter_context(subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT))
         processes.callback(process.kill)

@@ -5,8 +5,9 @@ first decision stands, and an order that is old or sent twice does nothing.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+
+from temporalio.client import Client
 
 from ..errors import ToolError, UsageError
 from ..journal.store import Store
@@ -23,15 +24,21 @@ from ..tools.results.media import Media
 from ..wire.json import decode, encode
 
 
-def store_of(plan: Plan) -> Store:
+def shared_store(plan: Plan, client: Client, queue: str) -> Store:
+    """Refuses what, if found at its first use, would leave a run that nobody drives."""
     if plan.store is None:
         raise UsageError("Temporal needs an agent with a journal that clients and workers share; pass journal=.")
+    if not isinstance(client, Client):
+        raise UsageError(f"client must be `await Client.connect(address)`, not a {type(client).__name__}.")
+    if not (isinstance(queue, str) and queue) or "/" in queue:  # A slash ends it in a workflow's id.
+        raise UsageError(f'queue must be a name for the agent, such as "shop", with no slash; not {queue!r}.')
     return plan.store
 
 
 class Orders:
     def __init__(self, plan: Plan, log: Log, state: State) -> None:
-        self._store, self._plan, self.log, self.state = store_of(plan), plan, log, state
+        assert plan.store
+        self._store, self._plan, self.log, self.state = plan.store, plan, log, state
         self._ended = state.stopped is not None and state.stopped.status != "waiting"
         endings = sum(isinstance(fact, Stopped) and fact.status != "waiting" for fact in log.facts)
         self._cancel_key = self._key("cancel", endings)
@@ -39,7 +46,8 @@ class Orders:
     @classmethod
     async def load(cls, plan: Plan, run_id: str) -> "Orders":
         """For the run as it is stored, whoever holds it."""
-        store = store_of(plan)
+        store = plan.store
+        assert store
         facts = await in_thread(lambda: decode_facts(store, run_id, store.read(run_id)))
         return cls(plan, Log(run_id, store, facts), replayed(run_id, facts))
 
@@ -63,8 +71,7 @@ class Orders:
             if decide(self._plan.tools, self.state, id, decision, lambda *_: Result("ok", ""))
         ]
         for key, value in packed:
-            if not await self._store.put(key, value, replace=False):  # The one before it was withdrawn.
-                await self._store.put(key, value)
+            await self._store.put(key, value, replace=False)  # It does replace one that was withdrawn.
 
     async def decisions(self) -> dict[str, Decision]:
         """Those that the run has not taken yet."""
@@ -100,15 +107,10 @@ class Orders:
                 return encode([id, "answer", content])
 
 
-_DECISIONS: dict[str, Callable[[Any], Decision]] = {
-    "approve": Approve,
-    "deny": Deny,
-    "retry": Retry,
-    "error": lambda text: Answer(ToolError(text)),
-    "answer": lambda content: Answer(Blocks(content) if isinstance(content, list) else content),
-}
-
-
 def _unpack(value: bytes) -> tuple[str, Decision]:
-    id, kind, argument = decode(value)
-    return id, _DECISIONS[kind](argument)
+    id, kind, given = decode(value)
+    if kind == "error":
+        return id, Answer(ToolError(given))
+    if kind == "answer":
+        return id, Answer(Blocks(given) if isinstance(given, list) else given)
+    return id, {"approve": Approve, "deny": Deny, "retry": Retry}[kind](given)

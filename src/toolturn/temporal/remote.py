@@ -21,12 +21,12 @@ from ..loop.choice import ToolChoice
 from ..loop.run import OutputT, Run
 from ..threads import in_thread
 from . import workflow
-from .orders import Orders, store_of
-from .queue import queue_of
+from .orders import Orders, shared_store
 
 SLOWEST_POLL_SECONDS = 0.5
 _BUSY_SECONDS = 20  # Longer than the lease of a client that died.
 _ID_BYTES = 1000  # Temporal's limit.
+_UNREACHED = (RPCError, RuntimeError)  # The second is a lazy client's failure to connect.
 
 logger = logging.getLogger("toolturn")
 
@@ -34,11 +34,9 @@ logger = logging.getLogger("toolturn")
 class Remote(Generic[OutputT]):
     """An agent whose runs are driven by the workers of `queue`. Its `system` and tool definitions go into new runs."""
 
-    def __init__(self, agent: Agent[OutputT], client: Client, *, queue: str | None = None) -> None:
-        if not isinstance(client, Client):  # Found at the first use, it would leave a run that nobody drives.
-            raise UsageError(f"Remote takes `await Client.connect(address)`, not a {type(client).__name__}.")
-        self._plan, self._store, self._client = agent._plan, store_of(agent._plan), client
-        self._queue, self._warned = queue_of(agent._plan, queue), False
+    def __init__(self, agent: Agent[OutputT], client: Client, *, queue: str) -> None:
+        self._plan, self._store = agent._plan, shared_store(agent._plan, client, queue)
+        self._client, self._queue, self._warned = client, queue, False
 
     async def submit(
         self,
@@ -49,12 +47,13 @@ class Remote(Generic[OutputT]):
         tool_choice: ToolChoice | None = None,
     ) -> str:
         """Queue a run, and give its id. Submitting the same `run_id` again changes nothing."""
-        if len(self._workflow_id(run_id).encode(errors="replace")) > _ID_BYTES:
+        if len(f"{self._queue}/{run_id}".encode(errors="replace")) > _ID_BYTES:
             raise UsageError(f"Temporal takes {_ID_BYTES} bytes for the queue's name and run_id; use a shorter id.")
 
         async def write() -> str:
-            head = None if run_id is None else await in_thread(self._store.head, run_id)
-            if run_id and head:  # `begin` would resume it, even if it was cancelled.
+            if run_id and await in_thread(
+                self._store.head, run_id
+            ):  # `begin` would resume it, even if it was cancelled.
                 old = (await Orders.load(self._plan, run_id)).log.start
                 new = opening.started(self._plan, prompt, history, tool_choice)
                 if (old.prompt, old.history) != (new.prompt, new.history):
@@ -116,8 +115,7 @@ class Remote(Generic[OutputT]):
             seen, closed = head, False
             if time.monotonic() - checked > workflow.SILENCE_SECONDS:
                 checked, closed = time.monotonic(), not await self._has_workflow(run_id)
-                with contextlib.suppress(RPCError):
-                    await self._warn_if_unserved()
+                await self._warn_if_unserved()
             await asyncio.sleep(pause := min(pause * 1.5, SLOWEST_POLL_SECONDS))
 
     async def _head(self, run_id: str) -> tuple[str, int]:
@@ -127,39 +125,34 @@ class Remote(Generic[OutputT]):
 
     async def _has_workflow(self, run_id: str) -> bool:
         try:
-            found = await self._client.get_workflow_handle(self._workflow_id(run_id)).describe()
-        except RPCError as error:
-            return error.status != RPCStatusCode.NOT_FOUND  # An outage is waited out.
+            found = await self._client.get_workflow_handle(f"{self._queue}/{run_id}").describe()
+        except _UNREACHED as error:
+            return getattr(error, "status", None) != RPCStatusCode.NOT_FOUND  # An outage is waited out.
         return found.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
     async def _warn_if_unserved(self) -> None:
-        if self._warned:
-            return
         request = DescribeTaskQueueRequest(namespace=self._client.namespace, task_queue=TaskQueue(name=self._queue))
-        if not ((await self._client.workflow_service.describe_task_queue(request)).pollers or self._warned):
-            self._warned = True
-            logger.warning(
-                "No worker serves queue %s. Start one for the same agent, or name one queue on both sides.", self._queue
-            )
+        with contextlib.suppress(*_UNREACHED):
+            served = self._warned or (await self._client.workflow_service.describe_task_queue(request)).pollers
+            if not (served or self._warned):  # Another wait may have warned meanwhile.
+                self._warned = True
+                logger.warning("No worker serves queue %s. Start one, or check the name on both sides.", self._queue)
 
     async def _wake(self, run_id: str) -> str:
         try:
             await self._client.start_workflow(
                 workflow.RunWorkflow.run,
                 args=[run_id, 0],
-                id=self._workflow_id(run_id),
+                id=f"{self._queue}/{run_id}",
                 task_queue=self._queue,
                 task_timeout=timedelta(seconds=workflow.SILENCE_SECONDS),
                 start_signal="wake",
             )
-        except RPCError as error:
+        except _UNREACHED as error:
             raise ToolturnError(
                 f"The journal has the request, but Temporal was not told ({error}). Call resume({run_id!r}) to tell it."
             ) from error
         return run_id
-
-    def _workflow_id(self, run_id: str | None) -> str:
-        return f"{self._queue}/{run_id}"
 
 
 async def _once_free(write: Callable[[], Awaitable[str]]) -> str:
