@@ -17,7 +17,7 @@ import traceback
 from contextlib import ExitStack
 
 from bench import command, processes, report
-from bench.workloads import EVERYONE, INTERFACES, PEERS, WORKLOADS
+from bench.workloads import EVERYONE, INTERFACES, WORKLOADS
 
 CONTESTANTS = list(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contestants))
 WIDE = [workload.name for workload in WORKLOADS.values() if workload.wide]
@@ -27,19 +27,20 @@ class Failed(Exception):
     """A worker ended without a figure. Unless it was too slow, it has written its traceback."""
 
 
-def start(workload, name, url, stack):
-    """A worker that is ready, as a function that has it measure."""
-    worker = stack.enter_context(processes.start("bench.worker", workload.name, name, "--url", url))
-    if not worker.stdout.readline():
-        raise Failed("failed")
+def start(workload, names, url, stack):
+    """A worker for each name. They warm up side by side, and none measures before all are ready or have failed."""
+    workers = [
+        stack.enter_context(processes.start("bench.worker", workload.name, name, "--url", url)) for name in names
+    ]
+    return {name: worker if worker.stdout.readline() else None for name, worker in zip(names, workers, strict=True)}
 
-    def sample():
+
+def ask(worker, workload):
+    if worker:
         worker.stdin.write("\n")
         if line := worker.stdout.readline():
             return float(line)
-        raise Failed(f"over {workload.cap} s" if worker.wait() == -signal.SIGALRM else "failed")
-
-    return sample
+    raise Failed(f"over {workload.cap} s" if worker and worker.wait() == -signal.SIGALRM else "failed")
 
 
 def cold(workload, name, url):
@@ -52,28 +53,29 @@ def cold(workload, name, url):
             raise Failed("failed") from None
     before = processes.children_ms()
     with ExitStack() as stack:
-        start(workload, name, url, stack)()
+        ask(start(workload, [name], url, stack)[name], workload)
     return processes.children_ms() - before
 
 
-def sampler(workload, name, url, stack):
-    if workload.figure != "cold":
-        return start(workload, name, url, stack)
-    cold(WORKLOADS["cold"], name, url)  # Fills the bytecode and file caches.
-    return lambda: cold(workload, name, url)
+def behind(name, samples):
+    """Whether a peer is so far behind another that measuring it again could not change which is best."""
+    return any(found and 2 * found[0] < samples[name][0] for other, found in samples.items() if report.is_peer(other))
 
 
 def measure(workload, contestants, repeat, url):
     """Each contestant's median, or why there is none. Contestants take turns, so that a slow spell falls on all."""
-    samples, failures, samplers, slow = {name: [] for name in contestants}, {}, {}, set()
+    samples, failures, slow, whole = {name: [] for name in contestants}, {}, set(), workload.figure == "cold"
     with ExitStack() as stack:
+        workers = {} if whole else start(workload, contestants, url, stack)
         for _ in range(1 if workload.figure == "memory" else repeat):  # A process has only one peak.
             for name in [name for name in contestants if name not in failures and name not in slow]:
                 try:
-                    samplers[name] = samplers.get(name) or sampler(workload, name, url, stack)
+                    if whole and not samples[name]:
+                        cold(WORKLOADS["cold"], name, url)  # Fills the bytecode and file caches.
                     began = time.monotonic()
-                    samples[name].append(samplers[name]())
-                    if workload.wide and name.startswith(PEERS) and time.monotonic() - began > report.SLOW:
+                    samples[name].append(cold(workload, name, url) if whole else ask(workers[name], workload))
+                    seconds = time.monotonic() - began
+                    if report.is_peer(name) and (seconds > report.SLOW or (workload.wide and behind(name, samples))):
                         slow.add(name)
                 except Failed as failure:
                     failures[name] = str(failure)
@@ -82,8 +84,10 @@ def measure(workload, contestants, repeat, url):
     return {name: failures.get(name) or statistics.median(samples[name]) for name in contestants}
 
 
-def entrants(workload, only):
+def entrants(workload, only, wide):
     """A workload's own contestants, or those asked for. Any interface can play a workload that is open to everyone."""
+    if workload.figure == "memory" and not (wide or only):
+        return ("toolturn", "anthropic", "floor")  # The other peers add a minute.
     guests = INTERFACES if workload.contestants == EVERYONE else ()
     return [name for name in only if name in workload.contestants + guests] if only else workload.contestants
 
@@ -105,12 +109,12 @@ def main():
     processes.prepare()
     began = time.monotonic()
     with processes.server() as url:
-        results = {w.name: measure(w, entrants(w, options.only), options.repeat, url) for w in workloads}
+        results = {w.name: measure(w, entrants(w, options.only, options.wide), options.repeat, url) for w in workloads}
     print(f"Took {time.monotonic() - began:.0f} s.\n", file=sys.stderr)
     print(report.markdown(results, options.repeat))
     # A peer that is too slow is a result; anything else without a figure is a fault.
     faults = [(name, why) for row in results.values() for name, why in row.items() if isinstance(why, str)]
-    return any(why == "failed" or not name.startswith(PEERS) for name, why in faults)
+    return any(why == "failed" or not report.is_peer(name) for name, why in faults)
 
 
 if __name__ == "__main__":

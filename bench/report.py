@@ -8,11 +8,15 @@ from pathlib import Path
 
 from bench.workloads import PEERS, TABLES, UNITS
 
-SLOW = 3  # Seconds. In the wide workloads, a peer that takes longer is not measured again.
+SLOW = 5  # Seconds. A peer that takes longer is not measured again.
 
 
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def is_peer(name):
+    return name.startswith(PEERS) and not name.endswith("-bare")
 
 
 def cell(workload, name, row):
@@ -24,7 +28,7 @@ def cell(workload, name, row):
         return text
     if workload.figure == "wall":
         return f"{text} (**floor {figures[name] / figures['floor'] - 1:+.1%}**)" if "floor" in figures else text
-    peers = [value for key, value in figures.items() if key.startswith(PEERS) and not key.endswith("-bare")]
+    peers = [value for key, value in figures.items() if is_peer(key)]
     return f"{text} (**{min(peers) / figures[name]:.2f}x**)" if peers else text
 
 
@@ -52,7 +56,8 @@ def setting():
 
 def markdown(results, repeat):
     key = (
-        f"Medians of {repeat}, but one run for memory and for a peer that takes over {SLOW} s in a `--wide` row. "
+        f"Medians of {repeat}, but one run for memory, for a peer that takes over {SLOW} s, and, in the rows that "
+        "`--wide` adds, for a peer with over twice another's figure. "
         "Less is better. In brackets: the figure of the best peer that finished, over toolturn's. "
         '"Over N s" means that the whole workload was stopped after that much wall time.'
     )

@@ -111,7 +111,7 @@ _CROWD = Workload("crowd", "200 short runs at once", runs=200, at_once=True)
 _LONG = Workload("long", "100 tools, 150 turns, 2 KB results", tools=100, turns=150, calls=1, result_chars=2000)
 _ONE_CALL = {"turns": 1, "calls": 1}
 _MAP = {"runs": 1000, "concurrency": 16, **_ONE_CALL}
-_wide = partial(Workload, wide=True, cap=30)
+_wide = partial(Workload, wide=True, cap=20)
 
 TABLES = {
     "Runs": [
@@ -161,11 +161,13 @@ TABLES = {
             runs=20,
             mcp=True,
         ),
-        _wide("map", "1,000 prompts of one call, 16 at a time; the peers need not stream", **_MAP),
+        _wide("map", "1,000 prompts of one call, 16 at a time; the peers need not stream", cap=40, **_MAP),
     ],
     "Whole processes (toolturn-cli is the command, which keeps a journal; the rest are scripts, which keep none)": [
         _wide("process-run", "`toolturn run`: one call, one answer", "cold", COMMANDS, tools=1, **_ONE_CALL),
-        _wide("process-map", "`toolturn map`: 1,000 prompts of one call, 16 at a time", "cold", COMMANDS, **_MAP),
+        _wide(
+            "process-map", "`toolturn map`: 1,000 prompts of one call, 16 at a time", "cold", COMMANDS, cap=40, **_MAP
+        ),
     ],
     "Big results (the peers send a result whole; toolturn cuts it to 100,000 characters, so it does less)": [
         _wide(
@@ -181,10 +183,10 @@ TABLES = {
     ],
     "Ten times the size": [
         _wide("huge-input", "one call of 2 MB", input_chars=2_000_000, **_ONE_CALL),
-        _wide("huge-crowd", "2,000 short runs at once", runs=2000, at_once=True),
+        _wide("huge-crowd", "2,000 runs of one call at once", runs=2000, at_once=True, cap=30, **_ONE_CALL),
         _wide("huge-toolset", "short, with 1,000 tools and toolturn's search off", runs=3, tools=1000),
         _wide("huge-turn", "3 turns of 640 calls", calls=640),
-        replace(_LONG, name="huge-run", about="long, for 1,500 turns", turns=1500, wide=True, cap=30),
+        replace(_LONG, name="huge-run", about="long, for 1,500 turns", turns=1500, wide=True, cap=20),
     ],
 }
 WORKLOADS = {workload.name: workload for table in TABLES.values() for workload in table}
