@@ -51,9 +51,8 @@ class Remote(Generic[OutputT]):
             raise UsageError(f"Temporal takes {_ID_BYTES} bytes for the queue's name and run_id; use a shorter id.")
 
         async def write() -> str:
-            if run_id and await in_thread(
-                self._store.head, run_id
-            ):  # `begin` would resume it, even if it was cancelled.
+            head = None if run_id is None else await in_thread(self._store.head, run_id)
+            if run_id and head:  # `begin` would resume it, even if it was cancelled.
                 old = (await Orders.load(self._plan, run_id)).log.start
                 new = opening.started(self._plan, prompt, history, tool_choice)
                 if (old.prompt, old.history) != (new.prompt, new.history):
