@@ -283,3 +283,16 @@ async def test_a_wait_does_not_hold_up_the_exclusive_call_that_it_depends_on(mak
     with FakeAPI([[call("wait"), call("alone"), call("build")], "Built."]) as api:
         run = await make_agent(api, tools=[build.tool, alone]).run("Go")
     assert (run.output, [each.status for each in run.calls]) == ("Built.", ["ok"] * 3)
+
+
+@pytest.mark.parametrize("verdict", ["hidden", False])
+async def test_after_call_sees_progress_before_the_model_does(make_agent, verdict):
+    build = Build()
+    script = [call("build"), call("look"), lambda body: build.go.set() or call("wait"), "Built."]
+    with FakeAPI(script) as api:
+        tools = [build.tool, tool(lambda: "seen", name="look")]
+        redact = lambda call, value: verdict if (call.status, value) == ("running", "50%") else None  # noqa: E731
+        run = await make_agent(api, tools=tools, after_call=redact).run("Go")
+    assert [content for _, status, content in results(run.messages) if status == "running"][1:] == [verdict] * bool(
+        verdict
+    )

@@ -315,3 +315,38 @@ async def test_a_late_result_is_not_taken_for_that_of_a_later_call_with_its_id(m
     with FakeAPI(model(steps), context_window=2000) as api:
         run = await make_agent(api, tools=[read, build]).run("Go.")
     assert (run.output, unexpected(api)) == ("Built.", [])
+
+
+async def test_a_prompt_that_was_too_long_does_not_end_the_conversation(make_agent):
+    with FakeAPI(model(["Here."]), context_window=2000) as api:
+        with pytest.raises(APIError, match="too long") as failure:
+            await make_agent(api).run("word " * 5000)
+        run = await make_agent(api).run("Are you there?", history=failure.value.run)
+    assert (run.output, unexpected(api)) == ("Here.", [])
+    assert "Are you there?" in str(api.requests[-1])
+
+
+async def test_a_page_that_fills_the_window_does_not_end_the_conversation(make_agent):
+    fetch = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_fetch", "input": {}}
+    page = {"type": "web_fetch_tool_result", "tool_use_id": "srvtoolu_1", "content": {"text": "word " * 2000}}
+    with FakeAPI(model([[fetch, page, "It is long."], "Here."]), context_window=2000) as api:
+        first = await make_agent(api).run("Fetch it.")
+        run = await make_agent(api).run("Are you there?", history=first)
+    assert (run.output, unexpected(api)) == ("Here.", [])
+    assert "It is long." in str(api.requests[-1])
+
+
+@pytest.mark.parametrize("name", [NEW, OLD])
+async def test_an_output_type_that_is_asked_for_in_words_outlives_a_summary(make_agent, name):
+    with FakeAPI(model([*pages(12), '{"pages": 12}']), context_window=2000) as api:
+        run = await make_agent(api, name, tools=[read], output=dict[str, int]).run("Go.")
+    assert summaries(api) and run.output == {"pages": 12}
+    assert str(api.requests[-1]).count("Its JSON Schema") == 1
+
+
+async def test_a_signed_summary_becomes_text_for_a_model_without_compaction(make_agent):
+    with FakeAPI(model([*pages(12), "Read.", "Yes."]), context_window=2500) as api:
+        first = await make_agent(api, tools=[read]).run("Go.")
+        run = await make_agent(api, OLD, tools=[read]).run("All?", history=first)
+    assert first.messages[0]["content"][0]["content"] in api.requests[-1]["messages"][0]["content"][0]["text"]
+    assert (run.output, unexpected(api), api.headers[-1].get("anthropic-beta")) == ("Yes.", [], None)

@@ -145,7 +145,7 @@ async def test_an_early_call_records_the_input_that_the_hook_gave(play):
 
 @pytest.mark.parametrize(
     ("decision", "closed", "paid"),
-    [(Approve(), False, [10]), (Approve(), True, []), (Approve({"cents": 1}), False, [2])],
+    [(Approve(), False, [10]), (Approve(), True, []), (Approve({"cents": 1}), False, [1])],
 )
 async def test_approval_is_of_the_hooks_input_and_does_not_outrank_the_hook(make_agent, decision, closed, paid):
     got, refusing = [], False
@@ -193,3 +193,17 @@ async def test_after_call_can_be_a_predicate(verdict, value, content):
     message = await toolbox.results({"content": [{"type": "tool_use", "id": "a", "name": "get", "input": {}}]})
     [result] = message["content"]
     assert result["content"] == content if content else result["is_error"] and "withheld" in result["content"]
+
+
+@pytest.mark.parametrize("cents", [500, 300])
+async def test_before_call_does_not_change_what_an_approver_gave(make_agent, cents):
+    def pay(cents: int) -> int:
+        return cents
+
+    with FakeAPI([call("pay", cents=5), "Paid."]) as api:
+        in_cents = lambda call: {"cents": call.input["cents"] * 100}  # noqa: E731
+        agent = make_agent(api, tools=[tool(pay, approval=True)], before_call=in_cents)
+        run = await agent.run("Pay")
+        run = await agent.resume(run, decisions={run.pending[0].id: Approve({"cents": cents})})
+    assert run.calls[0].content == str(cents)
+    assert ("approver changed" in str(run.messages)) == (cents != 500)

@@ -604,3 +604,23 @@ async def test_half_a_surrogate_pair_in_a_block_of_a_reply_is_stored(make_agent,
         run = await make_agent(api, journal=where).run("Go")
     assert Journal(where).load(run.id).messages == run.messages
     assert run.messages[1]["content"] == [{"type": "newer", "note": "\ufffd"}]
+
+
+async def test_a_stored_answer_that_no_longer_fits_its_type_says_so(make_agent, path):
+    with FakeAPI(["Plain words."]) as api:
+        await make_agent(api, journal=path).run("Go", run_id="once")
+        run = await make_agent(api, journal=path, output=list[int]).run("Go", run_id="once")
+    with pytest.raises(UsageError, match="does not fit this agent's output type"):
+        run.output  # noqa: B018
+
+
+async def test_a_run_that_changed_its_tools_is_continued_by_a_pointer_too(make_agent, where):
+    def unlock(ctx: Context):
+        ctx.add_tools(pay)
+
+    with FakeAPI([call("unlock"), [thinking("So."), "Open."], "Still."]) as api:
+        agent = make_agent(api, tools=[unlock], journal=where)
+        first = await agent.run("Go")
+        run = await agent.run("And?", history=first)
+    assert Journal(where).list()[0].parent == first.id
+    assert Journal(where).load(run.id).messages == run.messages

@@ -30,6 +30,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, compute
 
 from toolturn import (
     Agent,
+    Approve,
     Blocks,
     Document,
     Image,
@@ -767,3 +768,21 @@ async def test_a_cursor_gives_its_rows_whichever_thread_encodes_it(make_agent, k
     with FakeAPI([[call("query")] * 8, "Done."]) as api:
         run = await make_agent(api, tools=tools, after_call=audit if kind == "after_call" else None).run("Go")
     assert [each.content for each in run.calls] == ["[[1]]"] * 8
+
+
+async def test_results_that_wait_to_be_sent_count_toward_the_limits_after_a_resume(make_agent):
+    scan = tool(lambda: [Image(picture()) for _ in range(70)], name="scan", approval=True)
+    with FakeAPI([[call("scan"), call("scan")], "Seen."]) as api:
+        agent = make_agent(api, "claude-haiku-4-5", tools=[scan])
+        run = await agent.run("Go")
+        while run.pending:
+            run = await agent.resume(run, decisions={run.pending[0].id: Approve()})
+    assert (run.output, str(run.messages).count("'image'")) == ("Seen.", 100)
+
+
+async def test_an_output_type_turns_off_the_citations_in_its_history(make_agent):
+    handbook = tool(lambda: Document("Leave is 25 days.", citations=True), name="handbook")
+    with FakeAPI([call("handbook"), "25 days.", '{"value": 25}']) as api:
+        first = await make_agent(api, tools=[handbook]).run("Leave?")
+        run = await make_agent(api, tools=[handbook], output=int).run("As a number.", history=first)
+    assert (run.output, ["citations" in str(body) for body in api.requests]) == (25, [False, True, False])

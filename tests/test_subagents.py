@@ -260,3 +260,20 @@ async def test_a_run_that_failed_inside_an_agent_can_be_a_history(make_agent):
         assert check_history(failure.value.run.messages) == []
         run = await desk.run("Leave it.", history=failure.value.run)
     assert "interrupted" in run.messages[2]["content"][0]["content"]
+
+
+async def test_an_exclusive_tool_runs_alone_though_its_agent_is_called_twice(make_agent):
+    events = []
+
+    async def shell():
+        events.append("in")
+        await asyncio.sleep(0.05)
+        events.append("out")
+
+    def model(body):
+        return "Done." if len(body["messages"]) > 1 else call("shell") if "Refund" in str(body) else [ASK, ASK]
+
+    with FakeAPI(model) as api:
+        clerk = make_agent(api, tools=[tool(shell, exclusive=True)]).as_tool("clerk", "Helps.")
+        await make_agent(api, tools=[clerk]).run("Go")
+    assert events == ["in", "out"] * 2

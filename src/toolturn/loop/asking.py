@@ -47,7 +47,7 @@ class Asker:
         forcing = state.forcing and self._can_force()
         if state.forcing and not forcing and not state.in_words:
             driver.record(Said(choice.in_words(state.start.tool_choice or {}), "tool_choice"))
-        driver.calls.report_progress()
+        await driver.calls.report_progress()
         driver.record(Asked())
         requests.catch_up()
         window = state.window or requests.prefix.traits.context_window

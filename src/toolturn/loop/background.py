@@ -1,16 +1,15 @@
-"""The API's async tools: where they exist, the `wait` tool, and a history of them for a request that has none."""
+"""The API's async tools: the `wait` tool that goes with them, and how they show in a history."""
 
 import asyncio
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..tools.context import Context
 from ..tools.tool import Tool
 from ..wire.content import blocks_in, blocks_of, is_running, track_server_calls
-from ..wire.json import JSON, without
-from .outbox import quoted
+from ..wire.json import JSON
 from .state import has_results, in_background, pending
 
 if TYPE_CHECKING:
@@ -63,28 +62,3 @@ def with_server_calls(messages: list[JSON]) -> Iterator[tuple[JSON, bool]]:
 
 def has_background_calls(messages: list[JSON]) -> bool:
     return any(map(is_running, blocks_in(messages)))
-
-
-def as_ordinary_calls(messages: list[JSON], kept: Collection[str | None]) -> list[JSON]:
-    """Unless its tool is in `kept`, a background call ends at its first result, and the later ones become text."""
-    names: dict[str, str] = {}
-    ended: set[str] = set()
-    late: list[JSON] = []
-    mended = []
-    for message, in_server_call in with_server_calls(messages):
-        blocks = []
-        for block in blocks_of(message):
-            if block["type"] == "tool_use":
-                names[block["id"]] = block["name"]
-                ended.discard(block["id"])
-            elif block["type"] == "tool_result" and block["tool_use_id"] in ended:
-                late += quoted(block)
-                continue
-            elif is_running(block) and names[block["tool_use_id"]] not in kept:
-                ended.add(block["tool_use_id"])
-                block = without(block, "status")
-            blocks.append(block)
-        if message["role"] == "user" and not in_server_call:  # Else the API takes no text.
-            blocks, late = blocks + late, []
-        mended.append(message if blocks == blocks_of(message) else message | {"content": blocks})
-    return [*mended, {"role": "user", "content": late}] if late else mended

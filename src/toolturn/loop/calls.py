@@ -5,8 +5,10 @@ import contextlib
 import time
 from typing import TYPE_CHECKING, Any
 
+from ..errors import ToolError
 from ..tools.call import Call, Result, not_run
 from ..tools.context import Context
+from ..tools.executing import after
 from ..tools.job import Job
 from ..tools.results.media import Media
 from ..tools.runner import Runner
@@ -57,8 +59,9 @@ class Calls(Runner):
             self._recall(child)
 
     def count_media(self) -> Media:
-        plan = self.driver.plan
-        self.media = Media(self.state.messages, plan.prefix.model, citations=plan.output is None)
+        plan, state = self.driver.plan, self.state
+        unsent = [{"content": state.calls[id].content or state.news.get(id)} for id in (*state.turn, *state.news)]
+        self.media = Media(state.messages + unsent, plan.prefix.model, citations=plan.output is None)
         return self.media
 
     def is_background(self, call: Call) -> bool:
@@ -164,14 +167,23 @@ class Calls(Runner):
         for call in [self.state.calls[id] for id in self.state.open]:
             self.finish(call, not_run(call, "the run was cancelled."))
 
-    def report_progress(self) -> None:
+    async def report_progress(self) -> None:
         """Record the latest word from each background call, for the request that is about to go."""
         progress, self._progress = self._progress, {}
         for id, value in progress.items():
             if id in self.state.turn:  # Its first result is not sent yet.
                 self._progress[id] = value
-            elif id in self.state.open:
+                continue
+            if self.hooks.after_call and id in self.state.open:  # The model reads it as it does a result.
+                value = await self._vetted_progress(self.state.calls[id], value)
+            if id in self.state.open and not isinstance(value, ToolError):
                 self.driver.record(Progressed(id, self.encode(self.state.calls[id], value).content))
+
+    async def _vetted_progress(self, call: Call, value: Any) -> Any:
+        try:
+            return (await asyncio.wait_for(after(self.hooks.after_call, call, value), self.limits.tool_seconds))[0]
+        except TimeoutError:
+            return ToolError()
 
     def context(self, job: Job) -> Context[Any]:
         def progressed(value: Any) -> None:

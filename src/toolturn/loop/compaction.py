@@ -6,11 +6,12 @@ The latest exchange is never summarised: the model has yet to act on it.
 from collections.abc import Iterator
 
 from ..tools.results.cutting import cut_text
-from ..wire.content import as_blocks, blocks_of, strip_thinking, text_block
-from ..wire.json import JSON, encode
+from ..wire.content import as_blocks, blocks_of, is_server_result, strip_thinking, text_block
+from ..wire.json import JSON, encode, without
+from ..wire.repair import unavailable
 from ..wire.usage import estimate
 from .background import with_server_calls
-from .outbox import QUOTED, quoted, without_tool_changes
+from .outbox import QUOTED, quoted, summary_block, without_tool_changes
 from .state import State
 
 INSTRUCTION = (
@@ -49,7 +50,7 @@ def summarised(state: State, count: int, summary: str | JSON, room: float) -> li
         # Thinking outlives the API's summary only if no message is left out between the two.
         whole = kept == state.messages[count:] and state.messages[count - 1]["role"] != "system"
         return [{"role": "assistant", "content": [summary]}, *(kept if whole else strip_thinking(kept))]
-    opening = [text_block(f"The conversation so far is replaced by this summary of it:\n\n{summary}")]
+    opening = [summary_block(summary)]
     prompt = state.start.prompt
     if estimate(encode(prompt)) < room / 10 and not any(message.get("content") == prompt for message in kept):
         opening += [text_block("The request that you are working on:"), *as_blocks(prompt)]
@@ -75,9 +76,14 @@ def _without_late_results(messages: list[JSON]) -> tuple[list[JSON], list[JSON]]
     return moved, mended
 
 
-def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSON] | None:
-    """The last resort, when one exchange alone is too long: its results are cut until the history fits."""
-    lengths = {id(block): len(encode(block)) for message in messages for block in _results(message)}
+def shortened(state: State, sizes: list[float], room: float) -> list[JSON] | None:
+    """The last resort, when one exchange alone is too long: the longest blocks are cut until the history fits."""
+    messages, prompt = [m | {"content": blocks_of(m)} for m in state.messages], as_blocks(state.start.prompt)
+    blocks = [block for message in messages for block in _results(message)]
+    blocks += [
+        b for m, size in zip(messages, sizes, strict=True) if size > room / 2 for b in _bulk(m) if b not in prompt
+    ]
+    lengths = {id(block): len(encode(block)) for block in blocks}
     excess = (sum(sizes) - room) * sum(len(encode(message)) for message in messages) / max(1, sum(sizes))
     size = longest = max(lengths.values(), default=0)
     while size > _SHORTEST and sum(max(0, length - size) for length in lengths.values()) < excess:
@@ -87,7 +93,9 @@ def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSO
 
     def short(block: JSON) -> JSON:
         if lengths.get(id(block), 0) <= size:
-            return block
+            return without(block, "citations") if block["type"] == "text" else block  # Their source may be gone.
+        if is_server_result(block):
+            return unavailable(block["type"], block["tool_use_id"]) or block
         parts = blocks_of(block) if block["type"] == "tool_result" else [block]
         text = "\n".join(part.get("text") or f"[{part['type']} removed]" for part in parts)
         chars = size * len(text) // len(encode(text)) if len(encode(text)) > size else size
@@ -95,6 +103,12 @@ def shortened(messages: list[JSON], sizes: list[float], room: float) -> list[JSO
         return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content)[0]
 
     return strip_thinking([m | {"content": list(map(short, blocks_of(m)))} for m in messages])
+
+
+def _bulk(message: JSON) -> list[JSON]:
+    """What can be cut from a message that is too long by itself: an old paste, say, or a page that was fetched."""
+    kinds = ("text", "document", "search_result") if message["role"] != "system" else ()
+    return [block for block in message["content"] if block["type"] in kinds or is_server_result(block)]
 
 
 def _results(message: JSON) -> Iterator[JSON]:

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from ..tools.call import not_run
-from ..wire.content import all_text
+from ..wire.content import all_text, strip_thinking
 from ..wire.json import JSON
 from .facts import CallFinished
-from .outbox import draft, with_late_results
+from .outbox import draft, with_late_results, without_tool_changes
 from .state import State, apply, in_background, pending
 
 if TYPE_CHECKING:
@@ -27,6 +27,17 @@ def conversation(state: State) -> list[JSON]:
     if not content:
         return list(state.messages)
     return with_late_results(state.messages, content) or [*state.messages, {"role": "user", "content": content}]
+
+
+def as_history(messages: list[JSON]) -> list[JSON]:
+    """What any later run takes over, whatever its agent. A journal stores a pointer to this, so it must not change."""
+    return edited(messages, without_tool_changes(messages))
+
+
+def edited(before: list[JSON], after: list[JSON]) -> list[JSON]:
+    """`after`, without the thinking that was bound to `before`."""
+    changed = (index for index, (old, new) in enumerate(zip(before, after, strict=False)) if old != new)
+    return strip_thinking(after, (next(changed, len(after)), 0))
 
 
 def final_text(content: list[JSON]) -> str:

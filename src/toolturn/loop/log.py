@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..errors import JournalError, RunBusy, ToolturnError, UsageError
 from ..wire.json import encode
-from .conversation import conversation
+from .conversation import as_history, conversation
 from .facts import Fact, Resumed, Started, Stopped
 from .state import State, replay
 
@@ -117,7 +117,7 @@ def decode_facts(store: "Store", id: str, rows: list[bytes]) -> list[Fact]:
     facts = chain.pop()
     while chain:
         state, facts = replayed(id, facts), chain.pop()
-        facts[0] = replace(facts[0], history=conversation(state), wholes=wholes(state))
+        facts[0] = replace(facts[0], history=as_history(conversation(state)), wholes=wholes(state))
     return facts
 
 

@@ -42,6 +42,10 @@ def quoted(result: JSON) -> list[JSON]:
     return [text_block(heading), *(block for block in blocks if block["type"] != "tool_reference")]
 
 
+def summary_block(summary: str) -> JSON:
+    return text_block(f"The conversation so far is replaced by this summary of it:\n\n{summary}")
+
+
 def with_late_results(messages: list[JSON], content: list[JSON]) -> list[JSON] | None:
     """Results that follow a turn of ours with no reply join it: they must lead it, and each call has one in it."""
     if messages[-1]["role"] != "user" or content[0]["type"] != "tool_result":

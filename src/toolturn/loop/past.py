@@ -1,16 +1,15 @@
-"""What a new run starts from: its prompt, and a history that is legal under the tools the agent has now."""
+"""What a new run starts from: its prompt, and the history before it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import UsageError
-from ..wire.content import strip_thinking, text_block
+from ..wire.content import text_block
 from ..wire.json import JSON, plain
 from ..wire.markers import MAX_MARKERS, lifetimes, surplus
-from .background import as_ordinary_calls, has_background_calls
-from .conversation import conversation
+from .conversation import as_history, conversation
+from .fitting import fitted
 from .log import wholes
-from .outbox import without_tool_changes
 from .plan import Plan
 from .run import Run
 from .state import pending
@@ -55,45 +54,12 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
 
     asked = [{"role": "user", "content": prompt}]
     if legal:
-        asked = repair_history(asked)
-        fields |= {"prompt": asked[0]["content"], "history": _for_plan(messages, plan)}
+        asked, messages = repair_history(asked), as_history(messages)
+        fields |= {"prompt": asked[0]["content"], "history": fitted(messages, plan)}
         if messages and plan.store and history._log.store == plan.store and fields["history"] == messages:
             fields["parent"] = history.id, history._count
     else:
         mended = repair_history([*messages, *asked])
-        fields |= {"history": _for_plan(mended, plan), "holds_prompt": True}
+        fields |= {"history": fitted(as_history(mended), plan), "holds_prompt": True}
     marked = list(lifetimes(fields["history"] + (asked if legal else [])))
     return fields | {"markers_dropped": surplus(marked, MAX_MARKERS - len(plan.prefix.markers))}
-
-
-def _for_plan(messages: list[JSON], plan: Plan) -> list[JSON]:
-    fitted = _for_tools(messages, plan.prefix.tools)
-    if has_background_calls(fitted):
-        names = {each.get("name") for each in plan.prefix.tools}
-        fitted = as_ordinary_calls(fitted, names if plan.prefix.traits.async_tools else set())
-    # Thinking is bound to all that came before it.
-    changed = (index for index, (old, new) in enumerate(zip(messages, fitted, strict=False)) if old != new)
-    return strip_thinking(fitted, (next(changed, len(fitted)), 0))
-
-
-def _for_tools(messages: list[JSON], definitions: list[JSON]) -> list[JSON]:
-    """The API refuses a reference to a tool that is not declared, so such a search result becomes text."""
-    names = {definition.get("name") for definition in definitions}
-
-    def fitted(block: JSON) -> JSON:
-        content = block.get("content")
-        if block["type"] == "tool_result" and isinstance(content, list):
-            found = [part["tool_name"] for part in content if part["type"] == "tool_reference"]
-            if not names.issuperset(found):
-                return block | {"content": f"Found: {', '.join(found)}. Some of these are no longer available."}
-        elif block["type"] == "tool_search_tool_result" and isinstance(content, dict) and "tool_references" in content:
-            still = [reference for reference in content["tool_references"] if reference["tool_name"] in names]
-            return block | {"content": content | {"tool_references": still}}
-        return block
-
-    return [
-        message | {"content": list(map(fitted, message["content"]))}
-        if type(message.get("content")) is list
-        else message
-        for message in without_tool_changes(messages)
-    ]

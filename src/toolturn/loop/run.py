@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from ..errors import RunIncomplete
+from ..errors import RunIncomplete, ToolError, UsageError
 from ..tools.call import Call
 from ..wire.json import JSON, plain
 from ..wire.usage import Usage, cost, total
@@ -77,7 +77,13 @@ class Run(Generic[OutputT]):
             why = f" ({self.reason})" if self.reason else ""
             remedy = _REMEDIES.get(self.status, "Resume it, or continue it with history=.")
             raise RunIncomplete(f"Run {self.id} has no output: its status is {self.status!r}{why}. {remedy}")
-        return answer(self._state, self._output)  # type: ignore[no-any-return]
+        try:
+            return answer(self._state, self._output)  # type: ignore[no-any-return]
+        except ToolError as misfit:
+            raise UsageError(
+                f"The answer of run {self.id} does not fit this agent's output type. Read it as text in run.messages, "
+                "or use the type that it was run with."
+            ) from misfit
 
     @cached_property
     def messages(self) -> list[JSON]:

@@ -28,7 +28,8 @@ _SCHEMA = {
 
 def agent_tool(plan: Plan, name: str, description: str) -> Tool[..., Any]:
     definition = {"name": name, "description": description, "input_schema": _SCHEMA}
-    return Tool.from_definition(definition, Delegate(plan), timeout=math.inf)
+    alone = any(tool.exclusive for tool in plan.tools.values())  # Each run orders only its own calls.
+    return Tool.from_definition(definition, Delegate(plan), timeout=math.inf, exclusive=alone)
 
 
 class Delegate:

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from ..wire.content import all_text
+from ..wire.content import all_text, blocks_in, text_block
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
 from . import compaction
 from .background import has_background_calls
-from .facts import Compacted, Ending, Replied
+from .facts import Compacted, Ending, Replied, Said
 from .listener import Listener
 from .verdict import billed_model
 
@@ -42,9 +42,9 @@ async def make_room(asker: "Asker", window: int) -> Step:
             return step
     if error is None:
         return "send"
-    if (messages := compaction.shortened(state.messages, sizes, room * 0.8)) is None:
+    if (messages := compaction.shortened(state, sizes, room * 0.8)) is None:
         raise error
-    _replace(asker, messages, "Results too long for the context window were shortened.")
+    _replace(asker, messages, "What was too long for the context window was shortened.")
     return None
 
 
@@ -98,5 +98,7 @@ def _summary_in(message: JSON, by_api: bool) -> str | JSON | None:
 def _replace(asker: "Asker", messages: list[JSON], notice: str) -> None:
     asker.overflow = None
     asker.driver.record(Compacted(messages))
+    if (instruction := asker.state.start.instruction) and text_block(instruction) not in blocks_in(messages):
+        asker.driver.record(Said(instruction))
     asker.driver.calls.count_media()
     asker.driver.notice(notice)

@@ -50,7 +50,7 @@ async def execute(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: d
     if type(value) is Result:
         return value
     if runner.hooks.after_call:
-        value, refusal = await _after(runner.hooks.after_call, call, value)
+        value, refusal = await after(runner.hooks.after_call, call, value)
         error = refusal or error
     if isinstance(value, ToolError):
         return Result("error", str(value).strip() or "The tool failed.", None, error)
@@ -75,7 +75,7 @@ def _invoke(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: dict[st
         job.in_thread = False
 
 
-async def _after(hook: Any, call: Call, value: Any) -> tuple[Any, Exception | None]:
+async def after(hook: Any, call: Call, value: Any) -> tuple[Any, Exception | None]:
     """The value that the hook lets through, and what it raised."""
     try:
         changed = await callback(hook, replace(call, input=plain(call.input)), value)

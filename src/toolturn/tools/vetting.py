@@ -47,8 +47,8 @@ async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Resul
                 return denied(call, verdict or Deny())
             if not (verdict is None or verdict is True or isinstance(verdict, dict)):
                 raise TypeError(f"before_call returns None, a dict or Deny, not {verdict!r}")
-            # An input that was approved or run has been through the hook, which may now only refuse it.
-            if call.approved != "as_shown" and not call.attempt:
+            # What a person approved, or what has run before, the hook may only refuse.
+            if not (call.approved or call.attempt):
                 input = plain(verdict if isinstance(verdict, dict) else seen.input)
                 arguments = tool.validate(input)
     except ToolError as error:
@@ -94,7 +94,7 @@ def edited(call: Call, tool: Tool[..., Any], approval: Approve) -> JSON | None:
         raise UsageError(
             f"The edited input for {tool.name} is not valid, so call {call.id} still waits. {error}"
         ) from None
-    return input
+    return None if json.digest(input) == json.digest(call.input) else input
 
 
 def denied(call: Call, denial: Deny) -> Result:

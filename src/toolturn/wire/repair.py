@@ -208,9 +208,13 @@ def _close_server_calls(drafts: list[Draft]) -> list[Draft]:
 
 
 def _server_error(path: str, call: JSON) -> JSON:
-    kind = server_result_type(call)
+    unknown = Problem(path, f"the call {call['id']} to the unknown server tool `{call['name']}` has no result")
+    return unavailable(server_result_type(call), call["id"]) or refuse(unknown)
+
+
+def unavailable(kind: str, id: str) -> JSON | None:
+    """A server tool's result of this type that holds only an error, if the form of that is known."""
     if kind == "mcp_tool_result":
-        return {"type": kind, "tool_use_id": call["id"], "content": UNKNOWN, "is_error": True}
-    if kind not in _CLOSABLE:
-        refuse(Problem(path, f"the call {call['id']} to the unknown server tool `{call['name']}` has no result"))
-    return {"type": kind, "tool_use_id": call["id"], "content": {"type": f"{kind}_error", "error_code": "unavailable"}}
+        return {"type": kind, "tool_use_id": id, "content": UNKNOWN, "is_error": True}
+    error = {"type": f"{kind}_error", "error_code": "unavailable"}
+    return {"type": kind, "tool_use_id": id, "content": error} if kind in _CLOSABLE else None
