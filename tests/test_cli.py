@@ -436,3 +436,19 @@ def test_what_another_library_logs_is_one_safe_line():
     ran = subprocess.run([*COMMAND, "check", "noisy.py"], capture_output=True, encoding="utf-8", check=True)
     told = ran.stderr[ran.stderr.index("Unread: ") :]
     assert ("\x1b" in told, "Traceback" in told, "ZeroDivisionError" in told.splitlines()[0]) == (False, False, True)
+
+
+def test_an_argument_in_another_encoding_is_refused(cli):
+    with FakeAPI([]) as api:
+        result = cli("run", "shop.py", "caf\udce9", "--base-url", api.url)
+    assert result.code == 2
+    assert "encoding" in result.err
+
+
+@posix
+def test_a_run_in_a_folder_of_another_encoding_with_closed_streams(cli):
+    os.mkdir(inner := "caf\udce9")
+    with FakeAPI(["Hello."]) as api:
+        command = [*COMMAND, "run", "../shop.py", "Hi", "--base-url", api.url]
+        done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command], cwd=inner, capture_output=True)
+    assert done.returncode == 0, done.stderr

@@ -263,3 +263,26 @@ def test_a_pipe_is_no_output(run_map, api):
     with open(reading), open(writing, "w"):
         ran = run_map("a", "-o", f"/dev/fd/{writing}")
     assert (ran.code, "is no file" in ran.err, api.requests) == (2, True, [])
+
+
+def test_a_job_goes_on_after_its_output_has_moved(run_map, cli, api):  # noqa: F811
+    assert run_map("refund\nb").code == 3
+    waiting, sent = lines()[0], len(api.requests)
+    assert cli("approve", waiting["id"]).code == 0
+    OUT.rename(moved := Path("moved.jsonl"))
+    assert cli("map", "shop.py", "in.txt", "-o", str(moved), "--base-url", api.url).code == 0
+    assert (lines(moved)[0]["id"], lines(moved)[0]["status"]) == (waiting["id"], "done")
+    assert len(api.requests) == sent + 1
+
+
+def test_a_job_is_not_begun_again_in_another_journal(run_map, api):
+    assert run_map("refund").code == 3
+    result = run_map("refund", "--journal", "other.db")
+    assert (result.code, len(api.requests), lines()[0]["status"]) == (2, 1, "waiting")
+    assert "another journal" in result.err
+
+
+def test_utf_16_with_no_mark_is_refused(run_map, api):
+    result = run_map("a\nb\n".encode("utf-16-le"))
+    assert (result.code, api.requests) == (2, [])
+    assert "line 1 is not UTF-8" in result.err

@@ -624,3 +624,15 @@ async def test_a_run_that_changed_its_tools_is_continued_by_a_pointer_too(make_a
         run = await agent.run("And?", history=first)
     assert Journal(where).list()[0].parent == first.id
     assert Journal(where).load(run.id).messages == run.messages
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_a_later_call_does_not_run_without_the_deps_that_the_run_began_with(make_agent, path, read_only):
+    paid, tools = [], [tool(lambda: "Yes.", name="ask", approval=True), pay.with_options(read_only=read_only)]
+    with FakeAPI([call("ask"), [PAY, pause(0.02), "Paying."], "Done."]) as api:
+        agent = make_agent(api, tools=tools, journal=path)
+        run = await agent.run("Go", deps=paid)
+        with pytest.raises(UsageError, match="began with deps"):
+            await agent.resume(run.id, decisions={run.pending[0].id: Approve()})
+        run = await agent.resume(run.id, deps=paid)
+    assert (run.output, paid, run.calls[1].status) == ("Done.", [5], "ok")

@@ -249,3 +249,14 @@ async def test_a_resumed_reply_sends_its_token_and_shows_its_text_once(make_agen
                     shown = shown + event.text if event.type == "text" else shown.removesuffix(event.text)
     assert shown == stream.run.output == "".join([*whole, "It is cold."])
     assert api.requests[1]["resumption"] == {"type": "enabled", "token": "token"}
+
+
+@pytest.mark.timeout(10)
+async def test_two_readers_share_the_events_and_both_see_the_stream_end(make_agent):
+    async def read():
+        return [event async for event in stream]
+
+    with FakeAPI([["One ", pause(0.02), "two."]]) as api:
+        async with make_agent(api).stream("Go") as stream:
+            first, second = await asyncio.gather(read(), read())
+    assert len(of(first + second, "end")) == 1

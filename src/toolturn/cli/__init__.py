@@ -7,6 +7,7 @@ for what the user must put right, and `typer.Exit` for any other exit code.
 import inspect
 import io
 import logging
+import os
 import sqlite3
 import sys
 from collections.abc import Callable
@@ -38,6 +39,9 @@ COMMANDS = {  # Each is "module:function", or a module whose function is named `
 
 
 def main() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # Closed by the caller. The new file takes its descriptor, as the lowest free.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     logging.lastResort = LogHandler(logging.WARNING)  # Other libraries log tracebacks and servers' words too.

@@ -17,7 +17,7 @@ from ..tools.call import Approve, Call, Decision, Deny, Retry
 from .journals import JournalOption, RunArgument, find_run, open_journal
 from .session import Session
 from .target import BaseUrlOption, McpOption, Setup, ready
-from .terminal import JsonOption, exact, line, say
+from .terminal import JsonOption, argument, exact, line, say
 
 CallArgument = Annotated[str | None, typer.Argument(metavar="CALL", help="A call's id, if more than one waits.")]
 TargetOption = Annotated[
@@ -41,7 +41,7 @@ def approve(
       toolturn approve 3f9c
       toolturn approve 3f9c toolu_01 --input '{"order_id": "A17", "cents": 500}'
     """
-    stored, decision = open_journal(journal), Approve(None if input is None else _object(input))
+    stored, decision = open_journal(journal), Approve(None if input is None else _object(argument(input)))
     found = find_run(stored, run)
     chosen = _pending(found, call, "approval")
     say(f"Approving {line(chosen.name)} {exact(chosen.input if decision.input is None else decision.input)}")
@@ -64,7 +64,9 @@ def deny(
       toolturn deny 3f9c --reason "Outside the 30 days."
     """
     found = find_run(stored := open_journal(journal), run)
-    _continue(stored, found, json, (_pending(found, call), Deny(reason)), target=target, base_url=base_url, mcp=mcp)
+    _continue(
+        stored, found, json, (_pending(found, call), Deny(argument(reason))), target=target, base_url=base_url, mcp=mcp
+    )
 
 
 def retry(

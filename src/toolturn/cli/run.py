@@ -12,7 +12,7 @@ from .journals import JournalOption
 from .report import EXIT_CODES
 from .session import Session, interactive
 from .target import BaseUrlOption, McpOption, ModelOption, Setup, TargetArgument, ToolChoiceOption, ready
-from .terminal import JsonOption, say
+from .terminal import JsonOption, argument, say
 
 
 def run(
@@ -34,7 +34,10 @@ def run(
       toolturn run shop.py "Where is order A17?"
       toolturn run shop.agents:support - --json < question.txt
     """
-    setup, text = Setup(target, model, base_url, tool_choice, mcp), "".join(_piped()) if prompt == "-" else prompt
+    setup, text = (
+        Setup(target, model, base_url, tool_choice, mcp),
+        "".join(_piped()) if prompt == "-" else argument(prompt),
+    )
     with ready(setup, journal) as (agent, deps), Session(agent, deps, setup, json=json) as session:
         session.finish(prompt=text)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -48,13 +49,14 @@ class Setup(msgspec.Struct, frozen=True):
     """The working directory, on which the paths here and in the tools' inputs depend."""
 
     async def remember(self, journal: Journal, run_id: str) -> None:
-        await journal._store.put(_key(run_id), msgspec.json.encode(self))
+        """With `json`, which can carry a path that is not in the locale's encoding."""
+        await journal._store.put(_key(run_id), json.dumps(msgspec.to_builtins(self)).encode())
 
     @staticmethod
     async def recall(journal: Journal, run_id: str) -> "Setup | None":
         stored = await journal._store.get(_key(run_id))
         try:
-            return msgspec.json.decode(stored, type=Setup) if stored else None
+            return msgspec.convert(json.loads(stored), Setup) if stored else None
         except ValueError as error:
             raise JournalError(f"The target of run {run_id} cannot be read ({error}); upgrade toolturn.") from None
 

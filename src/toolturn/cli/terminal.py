@@ -13,6 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..errors import UsageError
+
 DEBUG = os.environ.get("TOOLTURN_DEBUG", "") not in ("", "0")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a script to read.")]
@@ -43,6 +45,13 @@ def exact(value: Any) -> str:
         lambda match: match[0] if match[0].isprintable() and not blank.match(match[0]) else json.dumps(match[0])[1:-1],
         json.dumps(value, indent=2, ensure_ascii=False),
     )
+
+
+def argument(text: str) -> str:
+    """Text from the command line that will be sent on. Python lets bytes through that the locale cannot read."""
+    if re.search("[\ud800-\udfff]", text):
+        raise UsageError(f"An argument is not in this terminal's encoding ({sys.getfilesystemencoding()}); retype it.")
+    return text
 
 
 def out(text: object) -> None:

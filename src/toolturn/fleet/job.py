@@ -5,11 +5,11 @@ import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import RunBusy, UsageError
-from ..loop.log import Log, decode_facts, ledger_key, replayed
 from ..loop.plan import Plan
 from ..loop.purse import Purse
 from ..loop.run import Run
 from ..loop.state import next_tag
+from ..loop.stored import ledger_key, load
 from ..threads import in_thread
 from ..wire.json import decode, digest
 
@@ -27,14 +27,25 @@ class Placed(NamedTuple):
     prompt: Any
 
 
+class Known(str):
+    """A job's name, with the key that its runs' ids show that it has. It may have been begun under another name."""
+
+    key: str
+
+    def __new__(cls, name: str, key: str) -> "Known":
+        known = super().__new__(cls, name)
+        known.key = key
+        return known
+
+
 class Job:
     def __init__(self, plan: Plan, name: str) -> None:
         if not (isinstance(name, str) and name):
             raise UsageError(f"job must be a name, not {name!r}.")
         if not plan.store:
             raise UsageError("A job keeps its progress in the journal. Pass journal= to Agent, or leave out job.")
-        self._plan, self._store, self._name, self._key = plan, plan.store, name, digest(name)
-        self._ledger_key = str(ledger_key(f"job_{self._key}"))
+        self._plan, self._store, self._name = plan, plan.store, name
+        self._key = name.key if isinstance(name, Known) else digest(name)
         self._again = False
         self._claim: Claim | None = None
         self.ledger: dict[str, str] = {}
@@ -47,6 +58,11 @@ class Job:
         agent = digest([prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]).encode()
         stored = await self._store.get(key)
         self._again = stored is not None
+        if isinstance(self._name, Known) and not stored:
+            raise UsageError(
+                f"Job {self._name!r} was begun with another journal, which alone knows what its unfinished runs have "
+                "done. Use that journal, or give the job a new name."
+            )
         if (stored or await self._store.put(key, agent, replace=False)) != agent:
             raise UsageError(
                 f"Job {self._name!r} was begun with another model, system prompt, tools or parameters, so its answers "
@@ -98,14 +114,13 @@ class Job:
 
     def _load(self, run_id: str) -> Run[Any] | None:
         try:
-            facts = decode_facts(self._store, run_id, self._store.read(run_id))
+            return Run(*load(self._store, run_id), self._plan.output)
         except UsageError:
             return None
-        return Run(Log(run_id, self._store, facts), self._plan.output, replayed(run_id, facts))
 
     async def _ledger(self) -> dict[str, str]:
-        ledger: dict[str, str] = decode(await self._store.get(self._ledger_key) or b"{}")
+        ledger: dict[str, str] = decode(await self._store.get(ledger_key(self._key)) or b"{}")
         return ledger
 
     async def save_ledger(self, encoded: bytes) -> None:
-        await self._store.put(self._ledger_key, encoded)
+        await self._store.put(ledger_key(self._key), encoded)

@@ -5,13 +5,14 @@ import contextlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ToolError
+from ..errors import ToolError, UsageError
 from ..tools.call import Call, Result, not_run
 from ..tools.context import Context
 from ..tools.executing import after
 from ..tools.job import Job
 from ..tools.results.media import Media
 from ..tools.runner import Runner
+from ..tools.tool import Tool
 from ..tools.vetting import Hold
 from ..wire.json import JSON
 from .background import declares_wait, wait_tool
@@ -115,6 +116,11 @@ class Calls(Runner):
     async def starting(self, job: Job) -> None:
         call, tool = job.call, job.tool
         assert tool
+        try:
+            self.check_deps(tool)
+        except UsageError as error:
+            self.driver.failure = error
+            raise
         background = tool.background and self.is_background(call)
         if background or not tool.read_only or inner_plan(tool):
             self.driver.record(CallStarted(call.id, repeatable(tool), background, self._changed_input(call)))
@@ -122,6 +128,12 @@ class Calls(Runner):
         self.stopping |= self.driver.cancelled_above()
         if background:
             self.driver.wake()
+
+    def check_deps(self, tool: Tool[..., Any]) -> None:
+        """`deps` are not stored, so a resume can lack them. The runtime's own tools do not read them."""
+        log, ours = self.driver.log, (tool.__module__ or "").startswith("toolturn.")
+        if self.deps is None and tool.takes_context and log.start.has_deps and not (ours and not inner_plan(tool)):
+            raise UsageError(f"Run {log.id} began with deps, which {tool.name} gets. Resume it with deps= again.")
 
     def _changed_input(self, call: Call) -> JSON | None:
         recorded = self.state.calls[call.id].input

@@ -40,6 +40,11 @@ def edited(before: list[JSON], after: list[JSON]) -> list[JSON]:
     return strip_thinking(after, (next(changed, len(after)), 0))
 
 
+def wholes(state: State) -> dict[str, str]:
+    """The full text of each result that was cut, by its call's id."""
+    return state.start.wholes | {call.id: call.whole for call in state.calls.values() if call.whole}
+
+
 def final_text(content: list[JSON]) -> str:
     """The text after the last result of a server tool: what comes before is narration."""
     last = max((index for index, block in enumerate(content) if "tool_use_id" in block), default=-1)

@@ -38,7 +38,7 @@ class Driver:
         self.caught_up: Callable[[], Awaitable[None]] | None = None
         """Returns once the listener has seen every event, and so had its chance to say more."""
         self.failure: ToolturnError | None = None
-        """What an agent that is used as a tool could not get past."""
+        """What a call could not get past, such as the `APIError` of an agent that is used as a tool."""
         self.closing = False
         self.allowance: Allowance = Allowance(
             limits, state, plan.prefix, plan.purse, parent[0].allowance if parent else None
@@ -57,9 +57,9 @@ class Driver:
                 self.closing = True
                 await self.log.release()
         except BaseException as error:
-            error.run = Run(self.log, self.plan.output, self.state)  # type: ignore[attr-defined]
+            error.run = Run(self.log, self.state, self.plan.output)  # type: ignore[attr-defined]
             raise
-        return Run(self.log, self.plan.output, self.state)
+        return Run(self.log, self.state, self.plan.output)
 
     async def drive(self) -> None:
         ending, billed = CANCELLED, len(self.state.bills)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, get_args
 from ..errors import UsageError
 from ..wire.json import JSON, plain
 from .facts import Status
-from .log import Log, decode_facts, replayed
 from .run import Run
+from .stored import load
 
 if TYPE_CHECKING:
     from ..journal.store import Entry
@@ -30,8 +30,7 @@ class Journal:
 
     def load(self, run_id: str) -> Run[Any]:
         """The run as it is stored. Its `output` is text: only an agent knows the type."""
-        facts = decode_facts(self._store, run_id, self._store.read(run_id))
-        return Run(Log(run_id, self._store, facts), None, replayed(run_id, facts))
+        return Run(*load(self._store, run_id))
 
     def export(self, run_id: str) -> JSON:
         """The whole run as plain JSON, with the history that it took from earlier runs."""

@@ -1,18 +1,14 @@
 """A run's facts, in memory and, with a journal, on disk. Whoever holds the log is the only one to add to it."""
 
 import asyncio
-import re
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
 from msgspec.structs import replace
 
-from ..errors import JournalError, RunBusy, ToolturnError, UsageError
+from ..errors import RunBusy, ToolturnError
 from ..wire.json import encode
-from .conversation import as_history, conversation
 from .facts import Fact, Resumed, Started, Stopped
-from .state import State, replay
 
 if TYPE_CHECKING:
     from ..journal.store import Claim, Store
@@ -34,7 +30,7 @@ class Log:
         assert isinstance(self.facts[0], Started)
         return self.facts[0]
 
-    def hold(self, claim: "Claim | None" = None) -> "Log":
+    def hold(self, claim: "Claim | None" = None) -> Self:
         if not self._held.acquire(blocking=False):
             raise RunBusy(f"Run {self.id} is being run by another task; wait for it to stop.")
         self._claim = claim
@@ -76,62 +72,3 @@ class Log:
                 raise
         if self._failure:
             raise self._failure
-
-
-def wholes(state: State) -> dict[str, str]:
-    return state.start.wholes | {call.id: call.whole for call in state.calls.values() if call.whole}
-
-
-def is_stored(log: Log, count: int) -> bool:
-    """Whether the journal still has this many facts of this run: it may have been deleted, and its id used again."""
-    try:
-        rows = log.store.read(log.id) if log.store else []
-    except UsageError:
-        return False
-    return len(rows) >= count and log.start.key.encode() in rows[0]
-
-
-def ledger_key(run_id: str) -> str | None:
-    """Where the run's job, if it has one, notes which batch holds each request."""
-    job = re.match(r"job_([0-9a-f]{16})", run_id)
-    return f"job/{job[1]}/batches" if job else None
-
-
-def replayed(id: str, facts: list[Fact]) -> State:
-    try:
-        return replay(facts)
-    except (LookupError, StopIteration, TypeError, AttributeError) as error:
-        raise _unreadable(id, repr(error)) from None
-
-
-def decode_facts(store: "Store", id: str, rows: list[bytes]) -> list[Fact]:
-    """A stored run's facts, with the history that it took from earlier runs put back."""
-    chain = [_decode(id, rows)]
-    seen = {id}
-    while parent := chain[-1][0].parent:  # type: ignore[union-attr]
-        earlier = store.read(parent[0], hidden=True)[: parent[1]]
-        if parent[0] in seen or len(earlier) < parent[1]:
-            raise JournalError(f"Run {id} continues run {parent[0]}, whose facts are damaged; restore a backup.")
-        seen.add(parent[0])
-        chain.append(_decode(parent[0], earlier))
-    facts = chain.pop()
-    while chain:
-        state, facts = replayed(id, facts), chain.pop()
-        facts[0] = replace(facts[0], history=as_history(conversation(state)), wholes=wholes(state))
-    return facts
-
-
-def _decode(id: str, rows: list[bytes]) -> list[Fact]:
-    try:
-        facts = msgspec.json.decode(b"[" + b",".join(rows) + b"]", type=list[Fact])
-        if not (facts and isinstance(facts[0], Started)):
-            raise ValueError("it has no start")
-    except ValueError as error:
-        raise _unreadable(id, str(error)) from None
-    return facts
-
-
-def _unreadable(id: str, why: str) -> JournalError:
-    return JournalError(
-        f"Run {id} cannot be read ({why}). If a newer toolturn wrote it, upgrade; else restore a backup."
-    )

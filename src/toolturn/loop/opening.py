@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,11 +17,14 @@ from .budget import check_price
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
 from .facts import Fact, Started
-from .log import Log, decode_facts, is_stored, ledger_key, replayed
+from .log import Log
 from .past import content_of, past
 from .plan import Plan
 from .run import Run
 from .state import State, apply, next_tag, replay
+from .stored import decode_facts, is_stored, job_key, ledger_key, replayed
+
+LogT = TypeVar("LogT", bound=Log)
 
 
 async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | None, tool_choice: Any) -> Driver:
@@ -31,7 +34,7 @@ async def begin(plan: Plan, prompt: Any, history: Any, deps: Any, run_id: str | 
     if plan.store and start.parent and not await in_thread(is_stored, history._log, history._count):
         start = replace(start, parent=None)
     if plan.store and run_id:
-        log = await _claim(plan.store, run_id, create=True)
+        log = await claim(Log(run_id, plan.store, []), create=True)
     else:
         id = run_id or f"run_{os.urandom(12).hex()}"
         log = Log(id, plan.store, []).hold(plan.store.begin(id) if plan.store else None)
@@ -55,15 +58,14 @@ async def resume(
         check_price(checked(limits, UsageError), plan.prefix.model)
     store = run._log.store if isinstance(run, Run) else plan.store
     if store:
-        log = await _claim(store, run.id if isinstance(run, Run) else run, create=False)
-        await _refuse_if_ordered(store, log)
+        log = await claim(Log(run.id if isinstance(run, Run) else run, store, []), create=False)
         if isinstance(run, Run):
             log.added, log.stuck = run._log.added, run._log.stuck
     elif isinstance(run, Run):
         log = run._log.hold()
     else:
         raise UsageError(f"Run {run} cannot be found without a journal. Pass journal= to Agent, or the Run itself.")
-    return await _reopen(plan, log, decisions or {}, deps, limits or plan.limits)
+    return await _reopen(plan, log, decisions or {}, deps, limits or plan.limits, alone=True)
 
 
 def started(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> Started:
@@ -80,60 +82,79 @@ def started(plan: Plan, prompt: Any, history: Any, tool_choice: Any) -> Started:
     return Started(key, prefix.model, **before)
 
 
-async def _claim(store: Any, id: str, *, create: bool) -> Log:
-    claim = await store.claim(id, create=create)
+async def claim(log: LogT, *, create: bool) -> LogT:
+    """Take hold of a stored run, and fill its log."""
+    assert log.store
+    held = await log.store.claim(log.id, create=create)
     try:
-        facts = await in_thread(decode_facts, store, id, claim.facts) if claim.facts else []
+        log.facts = await in_thread(decode_facts, log.store, log.id, held.facts) if held.facts else []
     except BaseException:
-        await claim.release()
+        await held.release()
         raise
-    claim.facts = []
-    return Log(id, store, facts).hold(claim)
+    held.facts = []
+    return log.hold(held)
 
 
-async def _refuse_if_ordered(store: Any, log: Log) -> None:
-    """Only its job can collect a reply that waits in a batch. Asking again would pay twice."""
+def check_agent(driver: Driver, remedy: str) -> None:
+    declared = [each["name"] for each in driver.state.start.tools if "input_schema" in each]
+    if declared and driver.plan.tools.keys().isdisjoint(declared):
+        raise DefinitionError(
+            f"This agent has none of the tools of run {driver.log.id}, such as {declared[0]}. {remedy}"
+        )
+
+
+async def _reopen(
+    plan: Plan, log: Log, decisions: Mapping[str, Decision], deps: Any, limits: Limits, *, alone: bool = False
+) -> Driver:
+    """`alone`: apart from its job, if it has one."""
     try:
-        key = ledger_key(log.id)
-        if key and (ledger := await store.get(key)) and next_tag(replayed(log.id, log.facts)) in decode(ledger):
-            raise RunBusy(f"The next reply of run {log.id} is ordered in a batch. Run its job again to collect it.")
-    except BaseException:
-        await log.release()
-        raise
-
-
-async def _reopen(plan: Plan, log: Log, decisions: Mapping[str, Decision], deps: Any, limits: Limits) -> Driver:
-    try:
-        state = replayed(log.id, log.facts)
-        driver = Driver(plan, log, state, deps, limits)
-        if not (state.stopped and state.stopped.status in ("done", "refused")):
-            for fact in _reopening_facts(driver, state, decisions):
-                log.append(fact)
-                driver.calls.decided(fact)
+        driver = Driver(plan, log, state := replayed(log.id, log.facts), deps, limits)
+        if state.stopped and state.stopped.status in ("done", "refused"):
+            return driver
+        if alone:
+            await _refuse_if_ordered(log, state)
+        given = [*(await _earlier_orders(driver)).items(), *decisions.items()]  # The first for a call stands.
+        for fact in _reopening_facts(driver, [] if driver.calls.stopping else given):
+            log.append(fact)
+            driver.calls.decided(fact)
     except BaseException:
         await log.release()
         raise
     return driver
 
 
-def _reopening_facts(driver: Driver, state: State, decisions: Mapping[str, Decision]) -> list[Fact]:
-    tools = driver.calls.tools
+async def _refuse_if_ordered(log: Log, state: State) -> None:
+    """Only its job can collect a reply that waits in a batch. Asking again would pay twice."""
+    ledger = await log.store.get(ledger_key(key)) if log.store and (key := job_key(log.id)) else None
+    if ledger and next_tag(state) in decode(ledger):
+        raise RunBusy(f"The next reply of run {log.id} is ordered in a batch. Run its job again to collect it.")
+
+
+async def _earlier_orders(driver: Driver) -> dict[str, Decision]:
+    """What a client left for a worker that has not come yet."""
+    if not driver.log.store:
+        return {}
+    from .orders import Orders
+
+    orders = Orders(driver.plan, driver.log, driver.state)
+    driver.calls.stopping = await orders.cancelled()
+    return await orders.decisions()
+
+
+def _reopening_facts(driver: Driver, decisions: list[tuple[str, Decision]]) -> list[Fact]:
+    """They are applied here, and stored only if none is refused."""
+    state, tools = driver.state, driver.calls.tools
     facts: list[Fact] = [resumed(tools, state)]
     apply(state, facts[0])
-    for id, decision in decisions.items():
+    for id, decision in decisions:
         if fact := decide(tools, state, id, decision, driver.calls.encode, driver.log.added):
             apply(state, fact)
             facts.append(fact)
-    for call in () if decisions else [state.calls[id] for id in state.open]:
-        if call.status == "waiting":
+    for call in map(state.calls.__getitem__, state.open):
+        if call.status == "waiting" and not decisions:
             check_fit(tools, call)
-    declared = [each["name"] for each in state.start.tools if "input_schema" in each]
-    if declared and not decisions and driver.plan.tools.keys().isdisjoint(declared):
-        raise DefinitionError(
-            f"This agent has none of the tools of run {driver.log.id}, such as {declared[0]}. Resume it with its own."
-        )
-    if state.start.has_deps and driver.calls.deps is None:
-        for call in map(state.calls.__getitem__, state.open):
-            if call.status == "new" and (tool := tools.get(call.tool_name)) and tool.takes_context:
-                raise UsageError(f"Run {driver.log.id} began with deps, which {call.name} gets. Pass deps= again.")
+        elif call.status == "new" and call.tool_name in tools:
+            driver.calls.check_deps(tools[call.tool_name])
+    if not decisions:
+        check_agent(driver, "Resume it with its own.")
     return facts

@@ -7,9 +7,8 @@ from ..errors import UsageError
 from ..wire.content import text_block
 from ..wire.json import JSON, plain
 from ..wire.markers import MAX_MARKERS, lifetimes, surplus
-from .conversation import as_history, conversation
+from .conversation import as_history, conversation, wholes
 from .fitting import fitted
-from .log import wholes
 from .plan import Plan
 from .run import Run
 from .state import pending

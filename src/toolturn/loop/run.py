@@ -33,7 +33,7 @@ class Run(Generic[OutputT]):
     index: int | None = None
     """The place of its prompt, in `map`."""
 
-    def __init__(self, log: Log, output: "Output[Any] | None" = None, state: State | None = None) -> None:
+    def __init__(self, log: Log, state: State | None = None, output: "Output[Any] | None" = None) -> None:
         self.id = log.id
         self._log, self._count, self._output = log, len(log.facts), output
         if state:
@@ -49,7 +49,7 @@ class Run(Generic[OutputT]):
 
     def _now(self) -> "Run[OutputT]":
         """The same run with the facts that have come since. Only those are replayed."""
-        now: Run[OutputT] = Run(self._log, self._output)
+        now: Run[OutputT] = Run(self._log, output=self._output)
         if now._count == self._count:
             return self
         now._state = replay(self._log.facts[self._count : now._count], self._state)

@@ -34,7 +34,7 @@ class _Stream(Generic[OutputT]):
         driver = self._entered()
         if self._run:
             return self._run
-        self._so_far = self._so_far._now() if self._so_far else Run(driver.log, driver.plan.output)
+        self._so_far = self._so_far._now() if self._so_far else Run(driver.log, output=driver.plan.output)
         return self._so_far
 
     def cancel(self) -> None:
@@ -127,7 +127,7 @@ class Stream(_Stream[OutputT]):
 
     async def __aenter__(self) -> Self:
         self._items: deque[Any] = deque()
-        self._waiter: asyncio.Future[None] | None = None
+        self._arrived = asyncio.Event()
         await self._start()
         return self
 
@@ -139,9 +139,7 @@ class Stream(_Stream[OutputT]):
 
     def _put(self, item: Any) -> None:
         self._items.append(item)
-        if self._waiter:
-            _reach(self._waiter)
-            self._waiter = None
+        self._arrived.set()
 
     def __aiter__(self) -> Self:
         self._entered()
@@ -150,8 +148,8 @@ class Stream(_Stream[OutputT]):
     async def __anext__(self) -> Event:
         while not self._ended:
             if not self._items:
-                self._waiter = self._loop.create_future()
-                await self._waiter
+                self._arrived.clear()
+                await self._arrived.wait()
             elif (item := self._items.popleft()) is None:
                 self._ended = True
             elif isinstance(item, asyncio.Future):

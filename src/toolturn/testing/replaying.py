@@ -23,11 +23,12 @@ from ..loop.background import WAIT_TYPE
 from ..loop.conversation import conversation, final_text
 from ..loop.decisions import inner_plan
 from ..loop.driver import Driver
-from ..loop.log import Log, replayed
+from ..loop.log import Log
 from ..loop.opening import started
 from ..loop.plan import Plan
 from ..loop.run import Run
 from ..loop.state import State, apply, with_resumed
+from ..loop.stored import replayed
 from ..tools.call import Call, Result
 from ..tools.executing import execute
 from ..tools.job import Job
@@ -90,7 +91,7 @@ async def replay(agent: Agent, recording: Recording, **options: Unpack[Options])
     for fact in facts[1:]:
         await player.play(fact)
     player.finish()
-    return Run(log, agent._plan.output)
+    return Run(log, output=agent._plan.output)
 
 
 def replay_sync(agent: Agent, recording: Recording, **options: Unpack[Options]) -> Run[Any]:

@@ -63,8 +63,8 @@ def is_server_result(block: JSON) -> bool:
 
 def open_server_calls(blocks: list[JSON]) -> list[JSON]:
     """Those that have no result among these blocks."""
-    answered = [block.get("tool_use_id") for block in blocks]
-    return [block for block in blocks if is_server_call(block) and block.get("id") not in answered]
+    answered = {str(block.get("tool_use_id")) for block in blocks}
+    return [block for block in blocks if is_server_call(block) and str(block.get("id")) not in answered]
 
 
 def track_server_calls(unresolved: set[str], blocks: list[JSON]) -> None:

@@ -51,7 +51,7 @@ def command(
       toolturn map shop.py questions.csv -o answers.jsonl
       toolturn map shop.py tickets.jsonl --column body -o triaged.jsonl --batch --max-cost 20
     """
-    if output.exists() and not output.is_file():
+    if str(output) == "-" or (output.exists() and not output.is_file()):
         raise UsageError(f"{output} is no file, and a job reads its results again; give -o one, such as results.jsonl.")
     if output.exists() and prompts.exists() and output.samefile(prompts):
         raise UsageError(f"{output} is the input; give -o another file.")
@@ -87,7 +87,7 @@ async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int
             indexes[number] = row["index"]
             yield Placed(row["repeat"], row["prompt"])
 
-    runs: Any = agent.map(prompts(), job=str(results.path), **options)
+    runs: Any = agent.map(prompts(), job=results.job(), **options)
     console, troubled = Console(stderr=True, force_terminal=sys.stderr.isatty()), 0
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:

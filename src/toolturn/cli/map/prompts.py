@@ -40,7 +40,7 @@ def read_prompts(path: Path, column: str | None) -> Iterator[Row]:
 
 def _decoded(lines: Iterable[str]) -> Iterator[str]:
     for number, text in enumerate(lines, 1):
-        if not text.isascii() and _UNDECODED.search(text):
+        if "\0" in text or (not text.isascii() and _UNDECODED.search(text)):  # The former is in UTF-16.
             raise UsageError(f'line {number} is not UTF-8; save the file as UTF-8 (in Excel, "CSV UTF-8").')
         yield text
 
@@ -98,9 +98,10 @@ def _table(lines: Iterator[str], column: str) -> Iterator[Row]:
             cells = [cell.strip() for cell in cells]
             if "".join(cells).strip(",;\t "):
                 if len(cells) < len(names) or any(cells[len(names) :]):
+                    remedy = "Give it a cell for each" if len(cells) < len(names) else "Name every column in use"
                     raise UsageError(
-                        f"the header names {len(names)} columns, and this row has {len(cells)}. Give it a cell for "
-                        f"each, with double quotes around any that holds {separator!r} or a line break."
+                        f"the header names {len(names)} columns, and this row has {len(cells)}. {remedy}, "
+                        f"and put double quotes around a cell that holds {separator!r} or a line break."
                     )
                 row = _row(dict(zip(names, cells, strict=False)), column)
                 if _same(row[0], column):

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import ToolturnError, UsageError
+from ...fleet.job import Known
+from ...loop.stored import job_key
 from ...wire.json import JSON, decode, digest, encode
 from ..files import replacing
 from ..terminal import say
@@ -41,6 +43,7 @@ class Results:
     def __init__(self, path: Path, rows: Iterable[Row], held: contextlib.ExitStack) -> None:
         self.path, self._held = Path(os.path.realpath(path)), held
         self.cost, self.unpriced = 0.0, False
+        self._job_key: str | None = None
         db = held.enter_context(contextlib.closing(sqlite3.connect("")))  # On disk, and deleted when closed.
         self._sql = db.executescript(_TABLES).connection.execute
         for index, (prompt, columns) in enumerate(rows):
@@ -53,6 +56,11 @@ class Results:
     def statuses(self) -> dict[str, int]:
         """How many rows have each, the commonest first."""
         return dict(self._sql("SELECT status, count(*) FROM rows GROUP BY 1 ORDER BY 2 DESC"))
+
+    def job(self) -> str:
+        """Its name. What is left of an earlier go is done under that go's job, though the file may have been moved."""
+        left = self.statuses().keys() - SETTLED
+        return Known(str(self.path), self._job_key) if left and self._job_key else str(self.path)
 
     def due(self) -> Iterator[JSON]:
         return (
@@ -90,6 +98,7 @@ class Results:
         """Give each row its line, and move the answers that are left over to another file."""
         gone, find = 0, "SELECT n FROM rows WHERE key = ? AND repeat = ? AND status NOT IN (?,?)"
         for result in self._scan():
+            self._job_key = self._job_key or job_key(result["id"])
             if found := self._sql(find, [digest(result["prompt"], 32), result["repeat"], *SETTLED]).fetchone():
                 self._note(found[0], result)
             elif result["status"] in SETTLED:
