@@ -238,3 +238,13 @@ def test_an_openai_function_needs_no_parameters(check):
     bare = {"name": "now", "description": "The time."}
     assert check({"functions": [bare]}).code == check([bare, other_form("weather", "parameters")]).code == 0
     assert places(check([bare, WEATHER], "--json")) == ["tools.0.input_schema"]
+
+
+def test_what_is_left_over_from_another_api_is_an_error_and_a_typo_a_warning(check):
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    tools = [WEATHER | {"title": "Weather"}]
+    ran = check(request([picture], tools=tools, response_format={}, max_token=5), "--json")
+    assert (ran.code, sorted(places(ran))) == (1, ["messages.0.content.0", "response_format", "tools.0.title"])
+    assert places(ran, "warning") == ["max_token"]
+    assert check(tools, "--fix", "-o", "out.json").code == 0
+    assert json.loads(Path("out.json").read_text()) == [WEATHER]

@@ -452,3 +452,13 @@ def test_a_run_in_a_folder_of_another_encoding_with_closed_streams(cli):
         command = [*COMMAND, "run", "../shop.py", "Hi", "--base-url", api.url]
         done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command], cwd=inner, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@posix
+def test_a_yes_that_was_typed_before_the_call_was_shown_approves_nothing():
+    script = [["Shall I?", pause(0.5), call("refund", cents=1)]]
+    with FakeAPI(script) as api, Terminal("run", "shop.py", "Hi", "--base-url", api.url) as terminal:
+        terminal.expect("Shall I?", "y\n")
+        terminal.expect("l(ater): ", "l\n")
+        terminal.expect("toolturn approve")
+        assert (terminal.process.wait(), paid()) == (3, [])

@@ -286,3 +286,12 @@ def test_utf_16_with_no_mark_is_refused(run_map, api):
     result = run_map("a\nb\n".encode("utf-16-le"))
     assert (result.code, api.requests) == (2, [])
     assert "line 1 is not UTF-8" in result.err
+
+
+def test_a_spent_cap_still_gives_every_answer_that_the_journal_has(run_map, api):
+    old, new = ([f"{name} {number}" for number in range(40)] for name in ("old", "new"))
+    assert run_map("\n".join(old)).code == 0
+    OUT.unlink()
+    assert run_map("\n".join(new + old), "--max-cost", "0").code == 4
+    assert [line["prompt"] for line in lines() if line["status"] == "done"] == old
+    assert len(api.requests) == 40

@@ -4,12 +4,13 @@ import itertools
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import aclosing, closing
 from decimal import Decimal
 
 import pytest
 
-from toolturn import Agent, Approve, Journal, Limits, ToolturnError, tool
+from toolturn import Agent, Approve, Journal, Limits, ToolturnError, UsageError, tool
 from toolturn.testing import FakeAPI, call, error, pause, reply, responses
 
 LONG = "You sort support tickets. " * 200
@@ -432,3 +433,39 @@ async def test_a_reply_cut_short_by_the_cap_is_finished_under_a_higher_one(make_
         assert (run.reason, len(api.requests)) == ("max_cost", 1)
         [run] = await collect(agent.map(["a"], job="night", max_cost=each * 5))
     assert (run.status, run.reason) == ("done", None)
+
+
+def test_slow_input_is_started_as_it_comes(make_agent):
+    def slowly():
+        for number in range(3):
+            yield f"p{number}"
+            give_up = time.monotonic() + 5
+            while len(api.requests) <= number:
+                assert time.monotonic() < give_up
+                time.sleep(0.005)
+
+    with FakeAPI(echo) as api:
+        assert [run.status for run in make_agent(api).map_sync(slowly())] == ["done"] * 3
+
+
+def test_a_dry_runs_answers_are_not_given_for_a_server_elsewhere(make_agent, path, monkeypatch):
+    with FakeAPI(echo) as api:
+        list(make_agent(api, journal=path).map_sync(["a"], job="monday"))
+        monkeypatch.setattr("toolturn.fleet.job.is_local", lambda url: False)
+        with pytest.raises(UsageError, match="another model, server"):
+            list(make_agent(api, journal=path).map_sync(["a"], job="monday"))
+
+
+async def test_a_sync_approver_is_asked_about_one_call_at_a_time(make_agent):
+    events = []
+
+    def approver(call):
+        events.append("asked")
+        time.sleep(0.02)
+        events.append("answered")
+        return True
+
+    with FakeAPI(lambda body: call("pay") if len(body["messages"]) == 1 else "Paid.") as api:
+        agent = make_agent(api, tools=[tool(lambda: None, name="pay", approval=True)], approver=approver)
+        assert [run.status async for run in agent.map(["a", "b", "c"])] == ["done"] * 3
+    assert events == ["asked", "answered"] * 3

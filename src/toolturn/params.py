@@ -41,7 +41,7 @@ class Params(TypedDict, total=False):
 
 
 _HEADERS = {"user_profile_id": "anthropic-user-profile-id", "workspace_id": "anthropic-workspace-id"}
-_THE_LOOPS = ("model", "messages", "stream", "system", "tools", "tool_choice", "thread", "compaction")
+THE_LOOPS = ("model", "messages", "stream", "system", "tools", "tool_choice", "thread", "compaction")
 
 
 def split(params: Params) -> tuple[JSON, dict[str, str]]:
@@ -62,7 +62,7 @@ def split(params: Params) -> tuple[JSON, dict[str, str]]:
     if isinstance(given.get("stop_sequences"), str):
         given["stop_sequences"] = [given["stop_sequences"]]
     extra = given.pop("extra_body", {})
-    for name in extra.keys() & _THE_LOOPS:
+    for name in extra.keys() & THE_LOOPS:
         raise DefinitionError(f"extra_body cannot set {name!r}, which the loop depends on; remove it.")
     body: JSON = plain(given | dict(extra))
     if type(body.get("max_tokens", 1)) is not int or body.get("max_tokens", 1) < 1:

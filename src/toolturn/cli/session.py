@@ -92,6 +92,10 @@ class Session:
 
     def _ask(self, call: Call) -> Decision | None:
         """None leaves the run waiting."""
+        if sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the call is shown is no answer to it.
         self.console.print(Text.assemble(("? ", "yellow"), report.question(call)))
         yes, again = (Approve(), "") if call.reason == "approval" else (Retry(call.attempt), " again")
         while True:

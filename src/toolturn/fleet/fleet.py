@@ -6,9 +6,9 @@ A prompt is read, and a batch is made, only while the caller is asking for a run
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,8 @@ from ..loop.past import content_of
 from ..loop.plan import Plan
 from ..loop.purse import Purse
 from ..loop.run import Run
+from ..tools.signatures.functions import is_async
+from ..tools.vetting import callback
 from ..transport.base import Sender, Transport
 from ..wire.request import Request
 from .job import Job, Placed
@@ -52,6 +54,7 @@ class Fleet:
         self._started = 0
         self._last = sys.maxsize
         """How many prompts are started in all, once the input or the money has ended."""
+        self._out_of_money = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._reader: asyncio.Task[None] | None = None
         self._round: asyncio.Task[None] | None = None
@@ -67,7 +70,10 @@ class Fleet:
     async def runs(self) -> AsyncIterator[Run[Any]]:
         try:
             await self._open()
-            while runs := await self._step(self._take()):
+            while True:
+                self._take(self._start)
+                if not (runs := await self._step()) and not self._wanted():
+                    return
                 for run in runs:
                     yield run
         finally:
@@ -77,7 +83,11 @@ class Fleet:
         loop = background_loop()
         try:
             wait(self._open(), loop)
-            while runs := wait(self._step(self._take()), loop):  # Read here: a cursor belongs to its thread.
+            while True:
+                # Read here, as a cursor belongs to its thread.
+                self._take(lambda prompt: loop.call_soon_threadsafe(self._start, prompt))
+                if not (runs := wait(self._step(), loop)) and not self._wanted():
+                    return
                 yield from runs
         finally:
             wind_up(self._close, loop)
@@ -87,7 +97,7 @@ class Fleet:
         assert isinstance(plan.transport, Transport)
         sender: Sender = plan.transport
         if job:
-            await job.open(self._purse, self._batch)
+            await job.open(plan.transport.url, self._purse, self._batch)
         if not self._batch and (prefix.cache or prefix.markers) and prefix.tokens >= SHORTEST_PREFIX:
             sender = Warming(plan.transport)
         if self._batch or (job and job.ledger):
@@ -104,22 +114,26 @@ class Fleet:
                     self._purse.waiting = self._rounds.parked
             if self._batches.ledger:
                 sender = self._backlog = Backlog(self._batches, sender, self._purse)
-        self._plan = dataclasses.replace(plan, prefix=prefix, transport=sender, purse=self._purse)
+        hooks = dataclasses.replace(plan.hooks, approver=_one_at_a_time(plan.hooks.approver))
+        self._plan = dataclasses.replace(plan, prefix=prefix, transport=sender, purse=self._purse, hooks=hooks)
 
     def _wanted(self) -> int:
         return 0 if self._failure else max(0, min(self._room, self._last - self._started))
 
-    def _take(self) -> list[Any]:
-        taken: list[Any] = []
-        if not isinstance(self._prompts, AsyncIterator):
-            wanted = self._wanted()
-            try:
-                taken.extend(itertools.islice(self._prompts, wanted))
-            except Exception as error:
-                self._failure = error
-            if len(taken) < wanted:
-                self._last = 0
-        return taken
+    def _take(self, start: Callable[[Any], Any]) -> None:
+        """From input that is not async. If that is slow, each prompt starts as it comes, and no result waits long."""
+        if isinstance(self._prompts, AsyncIterator):
+            return
+        slow_from = time.monotonic() + QUIET_SECONDS
+        try:
+            for _ in range(self._wanted()):
+                start(next(self._prompts))
+                if self._ended and time.monotonic() > slow_from:
+                    break
+        except StopIteration:
+            self._last = 0
+        except Exception as error:
+            self._failure, self._last = error, 0
 
     async def _read(self, prompts: AsyncIterator[Any]) -> None:
         try:
@@ -128,10 +142,8 @@ class Fleet:
         except StopAsyncIteration:
             self._last = 0
 
-    async def _step(self, prompts: list[Any]) -> list[Run[Any]]:
-        """Start these, and return the runs that have ended, waiting for one if need be. Empty at the very end."""
-        for prompt in prompts:
-            self._start(prompt)
+    async def _step(self) -> list[Run[Any]]:
+        """The runs that have ended, waiting for one if need be. Empty if none is under way."""
         if isinstance(self._prompts, AsyncIterator) and self._wanted() and not _live(self._reader):
             self._reader = self._spawn(self._read(self._prompts))
         while self._tasks and not self._ended:
@@ -156,8 +168,10 @@ class Fleet:
                 self._round = self._spawn(rounds.batches.round())
 
     def _start(self, prompt: Any) -> None:
-        self._spawn(self._serve(self._started, prompt))
-        self._room -= 1
+        job = self._job
+        if not (self._out_of_money and job and isinstance(prompt, Placed) and job.run_id(*prompt) not in job.begun):
+            self._spawn(self._serve(self._started, prompt))
+            self._room -= 1
         self._started += 1
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -176,7 +190,11 @@ class Fleet:
             run = await self._run(index, prompt)
         run.index = index
         if (run.status, run.reason) == JOB_OUT_OF_MONEY:  # The answers of earlier goes are still handed over.
-            self._last = min(self._last, self._job.reached if self._job else 0)
+            self._out_of_money = True
+            if not (
+                self._job and self._job.begun and isinstance(prompt, Placed)
+            ):  # Those may be anywhere in the input.
+                self._last = min(self._last, self._job.reached if self._job else 0)
         self._ended.append(run)
 
     async def _run(self, index: int, prompt: Any) -> Run[Any]:
@@ -227,6 +245,19 @@ class Fleet:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             if self._batches:
                 await self._batches.close()
+
+
+def _one_at_a_time(approver: Any) -> Any:
+    """One that blocks may be asking at the keyboard, where an answer could be taken for another run's."""
+    if approver is None or is_async(approver):
+        return approver
+    turn = asyncio.Lock()
+
+    async def in_turn(call: Any) -> Any:
+        async with turn:
+            return await callback(approver, call)
+
+    return in_turn
 
 
 def _live(task: asyncio.Task[None] | None) -> bool:

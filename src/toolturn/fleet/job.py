@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from yarl import URL
+
 from ..errors import RunBusy, UsageError
 from ..loop.plan import Plan
 from ..loop.purse import Purse
@@ -11,6 +13,7 @@ from ..loop.run import Run
 from ..loop.state import next_tag
 from ..loop.stored import ledger_key, load
 from ..threads import in_thread
+from ..transport.network import is_local
 from ..wire.json import decode, digest
 
 if TYPE_CHECKING:
@@ -51,11 +54,14 @@ class Job:
         self.ledger: dict[str, str] = {}
         self.reached = 0
         """With a cost cap, how many prompts earlier goes got to."""
+        self.begun: set[str] = set()
+        """With a cost cap, the ids of their runs."""
 
-    async def open(self, purse: Purse | None, batch: bool) -> None:
+    async def open(self, url: str, purse: Purse | None, batch: bool) -> None:
         plan, prefix, key = self._plan, self._plan.prefix, f"job/{self._key}"
         output = plan.output and plan.output.instruction
-        agent = digest([prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]).encode()
+        settings = [prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]
+        agent = digest([*settings, is_local(URL(url))]).encode()  # A dry run's answers must not pass for Claude's.
         stored = await self._store.get(key)
         self._again = stored is not None
         if isinstance(self._name, Known) and not stored:
@@ -65,8 +71,8 @@ class Job:
             )
         if (stored or await self._store.put(key, agent, replace=False)) != agent:
             raise UsageError(
-                f"Job {self._name!r} was begun with another model, system prompt, tools or parameters, so its answers "
-                "would be mixed. Give the job a new name, or restore the agent."
+                f"Job {self._name!r} was begun with another model, server, system prompt, tools or parameters, so its "
+                "answers would be mixed. Give the job a new name, or restore the agent."
             )
         if purse or batch or await self._ledger():
             await self._hold()
@@ -97,6 +103,7 @@ class Job:
             if run := self._load(entry.id):
                 purse.charge(run._state.bills)
                 purse.unanswered.add(next_tag(run._state))
+                self.begun.add(entry.id)
                 self.reached = max(self.reached, int(entry.id.split("_")[2]) + 1)
 
     def run_id(self, index: int, prompt: Any) -> str:

@@ -42,7 +42,8 @@ class Transport:
     platform = "anthropic"
     """`anthropic`, `bedrock`, `vertex`, `mantle` or `foundry`."""
 
-    def __init__(self, account: Hashable) -> None:
+    def __init__(self, account: Hashable, url: str) -> None:
+        self.url = url
         self._governors = _shared.setdefault(account, _Governors())
 
     async def http(self, request: Request, on_headers: Headers, feed: Feed, idle: float) -> None:

@@ -29,7 +29,7 @@ def choose(base_url: str | None, api_key: str | None, client: Any) -> Transport:
     url = str(base_url or home)
     trusted = _origin(url) == _origin(home)
     key = api_key or (_environment_key() if trusted else _PLACEHOLDER)
-    return _direct(url, key, trusted) if key else _Discovered(base_url)
+    return _direct(url, key, trusted) if key else _Discovered(base_url, url)
 
 
 def check_headers(headers: dict[str, str]) -> dict[str, str]:
@@ -66,8 +66,8 @@ def _origin(url: str) -> tuple[str, str, int]:
 class _Discovered(Transport):
     """No key was there when the agent was made. It is looked for again, then the SDK's profiles and federation."""
 
-    def __init__(self, base_url: str | None) -> None:
-        super().__init__(base_url)
+    def __init__(self, base_url: str | None, url: str) -> None:
+        super().__init__(base_url, url)
         self._base_url = base_url
         self._found: Transport | None = None
 

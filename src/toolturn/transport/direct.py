@@ -23,7 +23,7 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGen
 
 class Direct(Transport):
     def __init__(self, base_url: str, api_key: str, headers: dict[str, str]) -> None:
-        super().__init__((base_url.rstrip("/"), hash(api_key)))
+        super().__init__((base_url.rstrip("/"), hash(api_key)), base_url)
         self.base = base = URL(base_url)
         self._messages = self._url("/v1/messages")
         self._key = api_key

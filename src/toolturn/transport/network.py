@@ -27,7 +27,7 @@ def proxy_for(url: URL) -> URL | None:
     with contextlib.suppress(ValueError):  # Its message could hold the password.
         proxy = URL(text if "://" in text else f"http://{text}")
     is_http = proxy.scheme in ("http", "https")
-    if _is_local(url) and not (is_http and _is_local(proxy)):  # Another machine's loopback is not ours.
+    if is_local(url) and not (is_http and is_local(proxy)):  # Another machine's loopback is not ours.
         return None
     name = f"{scheme.upper()}_PROXY"
     if not proxy.host or "@" in proxy.path_qs + proxy.fragment:
@@ -48,7 +48,7 @@ def _exempt(url: URL, no_proxy: str) -> bool:
     )
 
 
-def _is_local(url: URL) -> bool:
+def is_local(url: URL) -> bool:
     return url.host == "localhost" or _within(url, "127.0.0.0/8") or _within(url, "::1")
 
 

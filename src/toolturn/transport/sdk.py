@@ -42,7 +42,7 @@ class SDK(Transport):
         platform = next((name for name, kinds in _PLATFORMS.items() if isinstance(client, kinds)), None)
         if platform is None and not hasattr(client, "with_middleware"):
             raise DefinitionError(f"client must be a client of the anthropic package, not a {type(client).__name__}.")
-        super().__init__(id(client))
+        super().__init__(id(client), str(client.base_url))
         self.platform = platform or "anthropic"
         self._is_async = asyncio.iscoroutinefunction(client.post)
         self.client = client

@@ -42,6 +42,7 @@ _PLACES = {
     **dict.fromkeys(("tool_use", *SERVER_CALLS, *THINKING), ("assistant",)),
     **dict.fromkeys(TOOL_CHANGES, ("system",)),
 }
+_OPENAIS = ("image_url", "input_audio", "input_file", "input_image", "input_text", "output_text")
 _TYPE_NAMES = {str: "string", dict: "dictionary", list: "list", int: "integer", bool: "boolean"}
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
@@ -96,6 +97,8 @@ def check_form(block: Any, path: str, place: str) -> list[Problem]:
     """What keeps a block from being read at all. `place` is its message's role, or `tool_result`."""
     if not isinstance(block, dict) or not isinstance(kind := block.get("type"), str):
         return check_fields(block, path, {"type": str})
+    if kind in _OPENAIS:
+        return [Problem(path, f"Input tag '{kind}' is another API's; use `text`, `image` or `document`")]
     server = is_server_result(block)
     places = ("assistant",) if server else _PLACES.get(kind)
     if places and place not in places:

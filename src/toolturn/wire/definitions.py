@@ -22,6 +22,7 @@ _OPTIONAL: dict[str, type] = {
     "input_examples": list,
     "allowed_callers": list,
 }
+_MCPS = ("title", "annotations", "outputSchema", "output_schema", "icons", "execution", "_meta", "meta")
 _INVALID = "JSON schema is invalid. It must match JSON Schema draft 2020-12"
 
 
@@ -115,6 +116,7 @@ def _check_custom(tool: JSON) -> Iterator[Problem]:
     if malformed := check_fields(tool, "", {"name": str, "input_schema": dict} | given):
         yield from (Problem(f".{problem.path}", problem.message) for problem in malformed)
         return
+    yield from (Problem(f".{name}", "Extra inputs are not permitted") for name in _MCPS if name in tool)
     if not NAME.fullmatch(tool["name"]):
         yield Problem(".name", f"String should match pattern '^{NAME.pattern}$'")
     for index, caller in enumerate(tool.get("allowed_callers") or ()):

@@ -19,6 +19,10 @@ MAX_IMAGE_BYTES = 10 * 2**20
 
 _REQUIRED: dict[str, type] = {"model": str, "max_tokens": int, "messages": list}
 _OPTIONAL: dict[str, type] = {"tools": list, "tool_choice": dict, "thinking": dict, "output_config": dict}
+_OPENAIS = (
+    *("frequency_penalty", "functions", "logprobs", "max_completion_tokens", "n", "parallel_tool_calls"),
+    *("presence_penalty", "reasoning_effort", "response_format", "seed", "stop", "stream_options", "user"),
+)
 _CHANGE_BETAS = ("inline-tools-", "mid-conversation-tool-changes-")
 _SINCE_VERSION = (
     "text with citations is not permitted in `user`",
@@ -199,6 +203,7 @@ def _check_parameters(body: JSON, model: Traits, version: str, betas: Sequence[s
         yield Problem("max_tokens", "Input should be greater than or equal to 0")
     if not model.claude:
         return
+    yield from (Problem(name, "Extra inputs are not permitted") for name in _OPENAIS if name in body)
     if model.max_tokens and limit > model.max_tokens and not any(beta.startswith("output-") for beta in betas):
         message = f"which is the maximum allowed number of output tokens for {body['model']}"
         yield Problem("max_tokens", f"{limit} > {model.max_tokens}, {message}")

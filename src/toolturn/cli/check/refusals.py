@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...params import THE_LOOPS, Params
 from ...wire.definitions import check_tools
 from ...wire.history import check_history
 from ...wire.json import JSON, clean, encode, plain
@@ -11,6 +12,8 @@ from ...wire.request import SAMPLING_VERSION
 from ...wire.rules import check_request
 from ...wire.usage import estimate
 from .review import Entry, Finding
+
+_KNOWN = (*Params.__annotations__, *THE_LOOPS, "anthropic_version", "anthropic_beta", "fallback_credit_token")
 
 
 def refusals(body: JSON, entries: list[Entry], model: str | None, betas: list[str]) -> list[Finding]:
@@ -37,6 +40,9 @@ def _in_request(request: JSON, betas: list[str]) -> Iterator[Finding]:
     for problem in check_request(request, betas=betas):
         if problem.path not in known:
             yield Finding("warning", problem.path, f"{problem.message.rstrip('.')}. This depends on the headers.")
+    for name in request:
+        if name not in (*_KNOWN, *known):
+            yield Finding("warning", name, "toolturn knows no such parameter. Unless it is new, the API refuses it.")
     window, size = traits(str(request["model"])).context_window, estimate(encode(request["messages"]))
     if window and size > window:
         yield Finding(

@@ -14,6 +14,7 @@ from ...wire.json import JSON, encode
 from ...wire.usage import estimate
 
 CROWDED = 50
+MAX_COMPARED = 2500  # The time grows with the square of this.
 _MEANINGLESS = {"$schema", "$id", "$comment", "$defs", "definitions"}  # What a reference means shows at the reference.
 _FILLER = set("a an the of for in with and given specified specific provided this that tool function".split())  # noqa: SIM905
 _VAGUE = {"get", "current", "info", "information", "details", "data"}
@@ -108,7 +109,9 @@ def advise(entries: list[Entry]) -> Iterator[Finding]:
         if changes := list(_changes(tool.source_schema, tool.definition["input_schema"], "")):
             listed = "; ".join(changes[:4]) + f"; and {len(changes) - 4} more" * (len(changes) > 4)
             yield Finding("note", f"{path}.input_schema", f"toolturn rewrites the schema: {listed}.")
-    for tool, other, why in _confusable(list(usable)):
+    if len(usable) > MAX_COMPARED:
+        yield Finding("note", "tools", f"only the first {MAX_COMPARED:,} tools were compared for likeness.")
+    for tool, other, why in _confusable(list(usable)[:MAX_COMPARED]):
         message = f"it is easy to confuse with {other.source_name}: {why}. Say when to use which, or merge them."
         yield Finding("warning", usable[tool], message)
     if any(entry.renamed for entry in entries):
