@@ -609,3 +609,14 @@ async def test_workers_are_killed_and_frozen_and_no_effect_is_repeated(address, 
         assert [process.wait() for process in workers.values()] == [0, 0, 0]
     wanted = [(name, id) for id in ids for name in ("ship", "charge", "mail") if name != "charge" or int(id) % 10]
     assert Counter((name, order) for name, order, _ in ledger()) == Counter(wanted)
+
+
+@pytest.mark.parametrize(("order", "status"), [("deny", "denied"), ("cancel", "not_run")])
+async def test_an_order_that_no_worker_has_taken_stands_against_a_local_approval(fleet, order, status):
+    with FakeAPI(lambda body: call("refund") if len(body["messages"]) == 1 else "Done.") as api:
+        remote = fleet.open(api, [tool(lambda: fleet.effects.append(1), name="refund", approval=True)])
+        run = await fleet.agent.run("Go")
+        [pending] = run.pending
+        await (remote.decide(run.id, {pending.id: Deny()}) if order == "deny" else remote.cancel(run.id))
+        run = await fleet.agent.resume(run.id, decisions={pending.id: Approve()})
+    assert (run.calls[0].status, fleet.effects) == (status, [])

@@ -5,7 +5,6 @@ request or call and records no ending, so the next worker goes on from there.
 """
 
 import asyncio
-import logging
 from datetime import timedelta
 from itertools import takewhile
 from typing import Any
@@ -17,19 +16,20 @@ from temporalio.worker import Worker
 
 from ..agent import Agent
 from ..errors import DefinitionError, JournalError, RunBusy, UsageError
+from ..journal.store import Store
+from ..logger import logger
 from ..loop import opening
 from ..loop.decisions import decide, resumed
 from ..loop.driver import Driver
 from ..loop.facts import CallFinished, CallStarted, Fact, Nested, Replied, Resumed, Stopped
-from ..loop.log import Log, replayed
+from ..loop.log import Log
+from ..loop.orders import Orders
 from ..loop.plan import Plan
+from ..loop.stored import replayed
 from . import workflow
-from .orders import Orders, shared_store
 
 CANCEL_POLL_SECONDS = 1.0
 MAX_RESTARTS = 5  # With no progress. Or a tool that kills its worker would go on to kill every other.
-
-logger = logging.getLogger("toolturn")
 
 
 def worker(
@@ -72,6 +72,17 @@ def worker(
     )
 
 
+def shared_store(plan: Plan, client: Client, queue: str) -> Store:
+    """Refuses what, if found at its first use, would leave a run that nobody drives."""
+    if plan.store is None:
+        raise UsageError("Temporal needs an agent with a journal that clients and workers share; pass journal=.")
+    if not isinstance(client, Client):
+        raise UsageError(f"client must be `await Client.connect(address)`, not a {type(client).__name__}.")
+    if not (isinstance(queue, str) and queue) or "/" in queue:  # A slash ends it in a workflow's id.
+        raise UsageError(f'queue must be a name for the agent, such as "shop", with no slash; not {queue!r}.')
+    return plan.store
+
+
 class _Visit(Log):
     """The log of a run that this worker may have to leave. What leaving does to the driver is not stored."""
 
@@ -97,9 +108,7 @@ class _Visit(Log):
 async def _visit(plan: Plan, run_id: str, cancel: bool, deps: Any, grace: float) -> str:
     if cancel:  # Another worker may hold the run.
         await (await Orders.load(plan, run_id)).cancel()
-    held = await opening._claim(plan.store, run_id, create=False)
-    log = _Visit(run_id, plan.store, held.facts)
-    log.hold(held._claim)
+    log = await opening.claim(_Visit(run_id, plan.store, []), create=False)
     try:
         orders = Orders(plan, log, replayed(run_id, log.facts))
         if await _open(driver := Driver(plan, log, orders.state, deps, plan.limits), orders):
@@ -117,9 +126,8 @@ async def _open(driver: Driver, orders: Orders) -> bool:
     decisions = {} if cancelled else await orders.decisions()
     if state.stopped and not (cancelled or decisions):
         return False
-    declared = {each["name"] for each in state.start.tools if "input_schema" in each}
-    if declared and declared.isdisjoint(tools) and not (cancelled or decisions):
-        raise DefinitionError(f"This worker has none of the tools of run {log.id}. Give each agent its own queue.")
+    if not (cancelled or decisions):
+        opening.check_agent(driver, "Give each agent its own queue.")
     driver.record(resumed(tools, state))
     for id, decision in decisions.items():
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import timedelta
@@ -16,19 +15,19 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..agent import Agent, Decisions, History, Prompt
 from ..errors import RunBusy, ToolturnError, UsageError
 from ..journal.tables import unknown
+from ..logger import logger
 from ..loop import opening
 from ..loop.choice import ToolChoice
+from ..loop.orders import Orders
 from ..loop.run import OutputT, Run
 from ..threads import in_thread
 from . import workflow
-from .orders import Orders, shared_store
+from .activity import shared_store
 
 SLOWEST_POLL_SECONDS = 0.5
 _BUSY_SECONDS = 20  # Longer than the lease of a client that died.
 _ID_BYTES = 1000  # Temporal's limit.
 _UNREACHED = (RPCError, RuntimeError)  # The second is a lazy client's failure to connect.
-
-logger = logging.getLogger("toolturn")
 
 
 class Remote(Generic[OutputT]):
@@ -101,7 +100,7 @@ class Remote(Generic[OutputT]):
             head = await self._head(run_id)
             if head != seen and (running or head[0] != "running"):
                 orders = await Orders.load(self._plan, run_id)
-                run: Run[OutputT] = Run(orders.log, self._plan.output, orders.state)
+                run: Run[OutputT] = Run(orders.log, orders.state, self._plan.output)
                 head = run.status, len(orders.log.facts)
                 yield run
             if head[0] != "running" and not await orders.outstanding():
