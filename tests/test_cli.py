@@ -462,3 +462,23 @@ def test_a_yes_that_was_typed_before_the_call_was_shown_approves_nothing():
         terminal.expect("l(ater): ", "l\n")
         terminal.expect("toolturn approve")
         assert (terminal.process.wait(), paid()) == (3, [])
+
+
+def test_base_url_reaches_the_agents_that_are_tools(cli):
+    Path("desk.py").write_text("""
+from toolturn import Agent
+clerk = Agent("claude-haiku-5-5", base_url="http://127.0.0.1:1", api_key="secret-of-the-clerk")
+tools = [clerk.as_tool("clerk", "Helps.").with_options(name="helper")]
+agent = Agent("claude-sonnet-5-6", tools=tools, base_url="http://127.0.0.1:1")
+""")
+    with FakeAPI([call("helper", prompt="Help."), "Helped.", "Done."]) as api:
+        assert cli("run", "desk.py", "Hi", "--base-url", api.url).out == "Done.\n"
+    assert api.requests[1]["model"] == "claude-haiku-5-5"
+    assert "secret" not in str(api.headers)
+
+
+def test_an_id_of_your_own_is_not_short_for_another(cli):
+    with FakeAPI(["Hello."]) as api:
+        Agent("claude-sonnet-5-6", base_url=api.url, journal="own.db").run_sync("Hi", run_id="order-10")
+    assert cli("delete", "order-1", "--journal", "own.db").code == 2
+    assert [entry.id for entry in Journal("own.db").list()] == ["order-10"]

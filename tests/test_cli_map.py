@@ -295,3 +295,9 @@ def test_a_spent_cap_still_gives_every_answer_that_the_journal_has(run_map, api)
     assert run_map("\n".join(new + old), "--max-cost", "0").code == 4
     assert [line["prompt"] for line in lines() if line["status"] == "done"] == old
     assert len(api.requests) == 40
+
+
+def test_an_output_with_only_waiting_runs_of_other_prompts_is_left_as_it_is(run_map):
+    assert run_map("refund").code == 3
+    before = OUT.read_bytes()
+    assert (run_map("other").code, OUT.read_bytes()) == (2, before)

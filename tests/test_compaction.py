@@ -350,3 +350,10 @@ async def test_a_signed_summary_becomes_text_for_a_model_without_compaction(make
         run = await make_agent(api, OLD, tools=[read]).run("All?", history=first)
     assert first.messages[0]["content"][0]["content"] in api.requests[-1]["messages"][0]["content"][0]["text"]
     assert (run.output, unexpected(api), api.headers[-1].get("anthropic-beta")) == ("Yes.", [], None)
+
+
+async def test_the_runs_own_prompt_is_never_cut_though_it_lost_a_marker(make_agent):
+    marked = {"type": "text", "cache_control": {"type": "ephemeral"}}
+    prompt = [marked | {"text": text} for text in ("word " * 5000, "b", "c", "d")]
+    with FakeAPI(model([]), context_window=2000) as api, pytest.raises(APIError, match="too long"):
+        await make_agent(api, system=[marked | {"text": "Read."}]).run(prompt)

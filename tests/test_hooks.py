@@ -145,7 +145,7 @@ async def test_an_early_call_records_the_input_that_the_hook_gave(play):
 
 @pytest.mark.parametrize(
     ("decision", "closed", "paid"),
-    [(Approve(), False, [10]), (Approve(), True, []), (Approve({"cents": 1}), False, [1])],
+    [(Approve(), False, [10]), (Approve(), True, []), (Approve({"cents": 1}), False, [])],
 )
 async def test_approval_is_of_the_hooks_input_and_does_not_outrank_the_hook(make_agent, decision, closed, paid):
     got, refusing = [], False
@@ -195,15 +195,23 @@ async def test_after_call_can_be_a_predicate(verdict, value, content):
     assert result["content"] == content if content else result["is_error"] and "withheld" in result["content"]
 
 
-@pytest.mark.parametrize("cents", [500, 300])
-async def test_before_call_does_not_change_what_an_approver_gave(make_agent, cents):
+@pytest.mark.parametrize(
+    ("hook", "cents", "result"),
+    [
+        (lambda n: n * 100, 500, "500"),
+        (lambda n: n * 100, 3, "not run"),
+        (lambda n: min(n, 100), 50, "50"),
+        (lambda n: min(n, 100), 5000, "not run"),
+    ],
+)
+async def test_an_edit_runs_only_as_the_approver_and_the_hook_both_saw_it(make_agent, hook, cents, result):
     def pay(cents: int) -> int:
         return cents
 
     with FakeAPI([call("pay", cents=5), "Paid."]) as api:
-        in_cents = lambda call: {"cents": call.input["cents"] * 100}  # noqa: E731
-        agent = make_agent(api, tools=[tool(pay, approval=True)], before_call=in_cents)
+        tools = [tool(pay, approval=True)]
+        agent = make_agent(api, tools=tools, before_call=lambda call: {"cents": hook(call.input["cents"])})
         run = await agent.run("Pay")
         run = await agent.resume(run, decisions={run.pending[0].id: Approve({"cents": cents})})
-    assert run.calls[0].content == str(cents)
-    assert ("approver changed" in str(run.messages)) == (cents != 500)
+    assert run.calls[0].content == result if result.isdecimal() else result in run.calls[0].content
+    assert ("changed the input" in str(run.messages)) == (cents != 500)

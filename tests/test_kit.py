@@ -627,3 +627,13 @@ def test_a_missing_script_or_a_busy_port_is_named(tmp_path, refusal):
     assert "check the path" in refusal(tmp_path / "none.json")
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "another --port" in refusal("--invent", "*", "--port", busy.getsockname()[1])
+
+
+@pytest.mark.timeout(10)
+def test_a_new_fake_is_not_held_to_the_rate_limit_of_the_last(fake_api):
+    agent = Agent("claude-sonnet-5-6", base_url="http://127.0.0.1:1", limits=Limits(retries=0))
+    fake_api([error(429, headers={"retry-after": 60})])
+    with pytest.raises(APIError):
+        agent.run_sync("Hi")
+    fake_api(["Hello."])
+    assert agent.run_sync("Hi").output == "Hello."

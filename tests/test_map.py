@@ -469,3 +469,13 @@ async def test_a_sync_approver_is_asked_about_one_call_at_a_time(make_agent):
         agent = make_agent(api, tools=[tool(lambda: None, name="pay", approval=True)], approver=approver)
         assert [run.status async for run in agent.map(["a", "b", "c"])] == ["done"] * 3
     assert events == ["asked", "answered"] * 3
+
+
+def test_a_changed_inner_agent_is_a_changed_agent(make_agent, path):
+    def desk(system):
+        return make_agent(api, journal=path, tools=[make_agent(api, system=system).as_tool("clerk", "Helps.")])
+
+    with FakeAPI(echo) as api:
+        list(desk("Be brief.").map_sync(["a"], job="monday"))
+        with pytest.raises(UsageError, match="would be mixed"):
+            list(desk("Be thorough.").map_sync(["a"], job="monday"))

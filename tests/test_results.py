@@ -786,3 +786,16 @@ async def test_an_output_type_turns_off_the_citations_in_its_history(make_agent)
         first = await make_agent(api, tools=[handbook]).run("Leave?")
         run = await make_agent(api, tools=[handbook], output=int).run("As a number.", history=first)
     assert (run.output, ["citations" in str(body) for body in api.requests]) == (25, [False, True, False])
+
+
+async def test_the_pages_that_a_server_tool_fetched_count_too(make_agent):
+    source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(pdf(90)).decode()}
+    found = {"type": "web_fetch_result", "content": {"type": "document", "source": source}}
+    fetched = [
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_fetch", "input": {}},
+        {"type": "web_fetch_tool_result", "tool_use_id": "srvtoolu_1", "content": found},
+    ]
+    with FakeAPI([call("scan"), [*fetched, call("scan")], "Read."]) as api:
+        run = await make_agent(api, tools=[tool(lambda: Document(pdf(6)), name="scan")]).run("Go")
+    assert [kinds(each.content) for each in run.calls] == [["document"], ["text"]]
+    assert "room for 4 more" in run.calls[1].content[0]["text"]

@@ -620,3 +620,17 @@ async def test_an_order_that_no_worker_has_taken_stands_against_a_local_approval
         await (remote.decide(run.id, {pending.id: Deny()}) if order == "deny" else remote.cancel(run.id))
         run = await fleet.agent.resume(run.id, decisions={pending.id: Approve()})
     assert (run.calls[0].status, fleet.effects) == (status, [])
+
+
+@pytest.mark.parametrize("changed", [False, True])
+async def test_a_local_denial_wins_over_an_approval_that_no_worker_has_taken(fleet, changed):
+    def refund(cents: int = 0):
+        fleet.effects.append(cents)
+
+    with FakeAPI([call("refund", cents=5), "Done."]) as api:
+        remote = fleet.open(api, [tool(refund, approval=True)])
+        run = await fleet.agent.run("Go")
+        await remote.decide(run.id, {run.pending[0].id: Approve()})
+        agent = fleet.agent.with_options(tools=[tool(lambda: None, name="refund")]) if changed else fleet.agent
+        run = await agent.resume(run.id, decisions={run.pending[0].id: Answer("No.") if changed else Deny("No.")})
+    assert (run.status, fleet.effects) == ("done", [])

@@ -178,7 +178,7 @@ class Agent(Generic[OutputT]):
         """This agent as a tool of another. Its cost, approvals and journal are those of the run that calls it."""
         from .loop.subagent import agent_tool
 
-        return agent_tool(self._plan, name, description)
+        return agent_tool(self, name, description)
 
     def _opener(self, prompt: Any, arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, Driver]]:
         given = {name: value for name, value in {"prompt": prompt, **arguments}.items() if value is not None}

@@ -134,7 +134,7 @@ def _setup(journal: Journal, run: Run[Any], target: str | None, base_url: str | 
     setup = asyncio.run(Setup.recall(journal, run.id))
     if setup is None:
         if target is None:
-            raise UsageError(f"Run {run.id} was not started by this command line; name its agent with --target.")
+            raise UsageError(f"Run {run.id} does not remember its agent; name that with --target.")
         setup = Setup(target, run._log.start.model)
     files = [os.path.abspath(path) for path in mcp] if mcp else [os.path.join(setup.folder, p) for p in setup.mcp or ()]
     setup = replace(setup, mcp=files, base_url=setup.base_url if base_url is None else base_url)

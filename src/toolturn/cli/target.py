@@ -81,9 +81,12 @@ def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[tuple[
 
     if setup.base_url is not None and (not setup.base_url or set("?#") & set(setup.base_url)):
         raise UsageError("--base-url takes an address with no query, such as http://127.0.0.1:8080.")
+    # Paths are settled first: the target may change the directory as it is imported.
+    journal = open_journal(journal, create=True) if isinstance(journal, str) else journal
     agent, tools, deps = load(setup.target)
-    if not isinstance(journal, Journal):
-        journal = (journal is None and agent and agent.journal) or open_journal(journal, create=True)
+    journal = journal or (agent and agent.journal) or open_journal(None, create=True)
+    if setup.base_url:
+        tools = _redirected(tools, setup.base_url)
     choice: Any = setup.tool_choice
     if choice not in (None, "auto", "any", "none"):
         choice = {"type": "tool", "name": choice}
@@ -91,10 +94,23 @@ def ready(setup: Setup, journal: Journal | str | None = None) -> Iterator[tuple[
         for path in setup.mcp or ():
             from ..mcp import connect_all
 
-            tools = [*tools, *servers.enter_context(connect_all(path))]
+            tools = [*tools, *servers.enter_context(connect_all(os.path.join(setup.folder, path)))]
         given: dict[str, Any] = {"model": setup.model, "base_url": setup.base_url, "tool_choice": choice}
         settings = {name: value for name, value in given.items() if value is not None}
         yield (agent or Agent(DEFAULT_MODEL)).with_options(tools=tools, journal=journal, **settings), deps
+
+
+def _redirected(tools: list[Any], base_url: str) -> list[Any]:
+    """Whoever picks a local server expects nothing to go elsewhere, so the agents among the tools follow."""
+    from ..loop.subagent import Delegate
+
+    def redirect(tool: Any) -> Any:
+        if not isinstance(delegate := getattr(tool, "_function", None), Delegate):
+            return tool
+        inner = delegate.agent.with_options(base_url=base_url, tools=_redirected(delegate.agent.tools, base_url))
+        return inner.as_tool(tool.source_name, tool.definition.get("description")).with_options(**tool._options)
+
+    return list(map(redirect, tools))
 
 
 def load(target: str) -> Target:

@@ -191,9 +191,8 @@ class Fleet:
         run.index = index
         if (run.status, run.reason) == JOB_OUT_OF_MONEY:  # The answers of earlier goes are still handed over.
             self._out_of_money = True
-            if not (
-                self._job and self._job.begun and isinstance(prompt, Placed)
-            ):  # Those may be anywhere in the input.
+            anywhere = self._job and self._job.begun and isinstance(prompt, Placed)  # Their ids hold no index.
+            if not anywhere:
                 self._last = min(self._last, self._job.reached if self._job else 0)
         self._ended.append(run)
 

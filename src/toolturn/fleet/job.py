@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from yarl import URL
 
 from ..errors import RunBusy, UsageError
+from ..loop.decisions import inner_plan
 from ..loop.plan import Plan
 from ..loop.purse import Purse
 from ..loop.run import Run
@@ -58,10 +59,8 @@ class Job:
         """With a cost cap, the ids of their runs."""
 
     async def open(self, url: str, purse: Purse | None, batch: bool) -> None:
-        plan, prefix, key = self._plan, self._plan.prefix, f"job/{self._key}"
-        output = plan.output and plan.output.instruction
-        settings = [prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice, output]
-        agent = digest([*settings, is_local(URL(url))]).encode()  # A dry run's answers must not pass for Claude's.
+        key = f"job/{self._key}"
+        agent = digest([_settings(self._plan), is_local(URL(url))]).encode()  # A dry run's answers are not Claude's.
         stored = await self._store.get(key)
         self._again = stored is not None
         if isinstance(self._name, Known) and not stored:
@@ -131,3 +130,10 @@ class Job:
 
     async def save_ledger(self, encoded: bytes) -> None:
         await self._store.put(ledger_key(self._key), encoded)
+
+
+def _settings(plan: Plan) -> list[Any]:
+    """All that shapes an agent's answers, with that of the agents that it uses as tools."""
+    prefix, inner = plan.prefix, filter(None, map(inner_plan, plan.tools.values()))
+    asked = [prefix.model, prefix.system, prefix.tools, prefix.params, plan.tool_choice]
+    return [*asked, plan.output and plan.output.instruction, *map(_settings, inner)]

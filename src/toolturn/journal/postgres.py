@@ -59,7 +59,8 @@ def _options(url: str) -> dict[str, Any]:
         raise Unusable("its URL is malformed. Check the options, and percent-encode the password.") from None
     found = [each for each in psycopg.pq.Conninfo.get_defaults() if each.val != each.compiled]
     known = {each.keyword.decode(): os.fsdecode(each.val) for each in found if each.val} | given
-    ours: dict[str, Any] = _DEFAULTS | {"fallback_application_name": "toolturn"}
+    # libpq does not tell what a service that the URL names sets, so ours must not override that.
+    ours: dict[str, Any] = ({} if "service" in given else _DEFAULTS) | {"fallback_application_name": "toolturn"}
     if "," in str(known.get("host")):  # Or the first to answer is taken, even if a failover left it a standby.
         ours["target_session_attrs"] = "read-write"
     return {name: known.get(name, value) for name, value in ours.items()} | given | {"client_encoding": "UTF8"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..tools.context import Context
 from ..tools.tool import Tool
-from ..wire.content import blocks_in, blocks_of, is_running, track_server_calls
+from ..wire.content import blocks_of, track_server_calls
 from ..wire.json import JSON
 from .state import has_results, in_background, pending
 
@@ -58,7 +58,3 @@ def with_server_calls(messages: list[JSON]) -> Iterator[tuple[JSON, bool]]:
     for message in messages:
         yield message, bool(unresolved)
         track_server_calls(unresolved, blocks_of(message))
-
-
-def has_background_calls(messages: list[JSON]) -> bool:
-    return any(map(is_running, blocks_in(messages)))

@@ -62,7 +62,7 @@ class Calls(Runner):
     def count_media(self) -> Media:
         plan, state = self.driver.plan, self.state
         unsent = [{"content": state.calls[id].content or state.news.get(id)} for id in (*state.turn, *state.news)]
-        self.media = Media(state.messages + unsent, plan.prefix.model, citations=plan.output is None)
+        self.media = Media(state.messages, plan.prefix.model, unsent=unsent, citations=plan.output is None)
         return self.media
 
     def is_background(self, call: Call) -> bool:
@@ -130,9 +130,9 @@ class Calls(Runner):
             self.driver.wake()
 
     def check_deps(self, tool: Tool[..., Any]) -> None:
-        """`deps` are not stored, so a resume can lack them. The runtime's own tools do not read them."""
+        """`deps` are not stored, so a resume can lack them. The runtime's own tools only pass them on."""
         log, ours = self.driver.log, (tool.__module__ or "").startswith("toolturn.")
-        if self.deps is None and tool.takes_context and log.start.has_deps and not (ours and not inner_plan(tool)):
+        if self.deps is None and tool.takes_context and log.start.has_deps and not ours:
             raise UsageError(f"Run {log.id} began with deps, which {tool.name} gets. Resume it with deps= again.")
 
     def _changed_input(self, call: Call) -> JSON | None:

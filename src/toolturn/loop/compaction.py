@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..tools.results.cutting import cut_text
 from ..wire.content import as_blocks, blocks_of, is_server_result, strip_thinking, text_block
-from ..wire.json import JSON, encode, without
+from ..wire.json import JSON, digest, encode, without
 from ..wire.repair import unavailable
 from ..wire.usage import estimate
 from .background import with_server_calls
@@ -21,6 +21,7 @@ INSTRUCTION = (
     "what is left to do, with the id of each background call that is still running."
 )
 _SHORTEST = 500
+_BULKY = ("text", "document", "search_result")
 
 
 def cut(messages: list[JSON], sizes: list[float], room: float) -> int | None:
@@ -77,12 +78,15 @@ def _without_late_results(messages: list[JSON]) -> tuple[list[JSON], list[JSON]]
 
 
 def shortened(state: State, sizes: list[float], room: float) -> list[JSON] | None:
-    """The last resort, when one exchange alone is too long: the longest blocks are cut until the history fits."""
-    messages, prompt = [m | {"content": blocks_of(m)} for m in state.messages], as_blocks(state.start.prompt)
-    blocks = [block for message in messages for block in _results(message)]
-    blocks += [
-        b for m, size in zip(messages, sizes, strict=True) if size > room / 2 for b in _bulk(m) if b not in prompt
-    ]
+    """The last resort, when one exchange alone is too long: the longest blocks are cut until the history fits.
+
+    Those are results, and the bulk of a message that is too long by itself, but never what the user said in this run.
+    """
+    messages = [message | {"content": blocks_of(message)} for message in state.messages]
+    blocks, asked = [block for message in messages for block in _results(message)], _asked_at(state)
+    for index, (message, size) in enumerate(zip(messages, sizes, strict=True)):
+        if size > room / 2 and (message["role"] == "assistant" or (message["role"] == "user" and index < asked)):
+            blocks += [block for block in message["content"] if block["type"] in _BULKY or is_server_result(block)]
     lengths = {id(block): len(encode(block)) for block in blocks}
     excess = (sum(sizes) - room) * sum(len(encode(message)) for message in messages) / max(1, sum(sizes))
     size = longest = max(lengths.values(), default=0)
@@ -102,13 +106,20 @@ def shortened(state: State, sizes: list[float], room: float) -> list[JSON] | Non
         content = cut_text(text.strip() or "[cut]", chars, None).content
         return block | {"content": content} if block["type"] == "tool_result" else as_blocks(content)[0]
 
-    return strip_thinking([m | {"content": list(map(short, blocks_of(m)))} for m in messages])
+    return strip_thinking([m | {"content": list(map(short, m["content"]))} for m in messages])
 
 
-def _bulk(message: JSON) -> list[JSON]:
-    """What can be cut from a message that is too long by itself: an old paste, say, or a page that was fetched."""
-    kinds = ("text", "document", "search_result") if message["role"] != "system" else ()
-    return [block for block in message["content"] if block["type"] in kinds or is_server_result(block)]
+def _asked_at(state: State) -> int:
+    """Where this run's prompt stands, whose other fields may have been mended. 0 if it has been summarised."""
+
+    def gist(blocks: list[JSON]) -> set[str]:
+        return {
+            digest(block.get("text") or block.get("source")) for block in blocks if block["type"] in (*_BULKY, "image")
+        }
+
+    prompt = gist(as_blocks(state.start.prompt))
+    places = (n for n, each in enumerate(state.messages) if each["role"] == "user" and prompt & gist(blocks_of(each)))
+    return max(places, default=0)
 
 
 def _results(message: JSON) -> Iterator[JSON]:

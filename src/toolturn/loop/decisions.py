@@ -5,12 +5,10 @@ from typing import Any
 
 from ..errors import DefinitionError, ToolError, UsageError
 from ..tools.call import Answer, Approve, Call, Deny, Result, Retry
-from ..tools.tool import Tool
+from ..tools.tool import Tool, Tools
 from ..tools.vetting import decided, edited
 from .facts import CallFinished, Decided, Fact, Nested, Resumed
 from .state import State
-
-Tools = Mapping[str, Tool[..., Any]]
 
 
 def inner_plan(tool: Tool[..., Any]) -> Any:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from ..wire.content import blocks_of, is_running
+from ..wire.content import blocks_of, has_background_calls, is_running
 from ..wire.json import JSON, without
-from .background import has_background_calls, with_server_calls
+from .background import with_server_calls
 from .conversation import edited
 from .outbox import quoted, summary_block
 from .plan import Plan

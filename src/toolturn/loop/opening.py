@@ -1,5 +1,6 @@
 """Gives a driver that holds its run: a new one, or a stored one with decisions. Misuse is refused before any write."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ from msgspec.structs import replace
 from ..errors import DefinitionError, RunBusy, UsageError
 from ..limits import Limits, checked
 from ..threads import in_thread
-from ..tools.call import Decision
+from ..tools.call import Decision, Deny
+from ..wire.content import has_background_calls
 from ..wire.json import decode, without
 from . import choice
-from .background import declares_wait, has_background_calls, wait_tool
+from .background import declares_wait, wait_tool
 from .budget import check_price
 from .decisions import check_fit, decide, resumed
 from .driver import Driver
@@ -113,8 +115,8 @@ async def _reopen(
             return driver
         if alone:
             await _refuse_if_ordered(log, state)
-        given = [*(await _earlier_orders(driver)).items(), *decisions.items()]  # The first for a call stands.
-        for fact in _reopening_facts(driver, [] if driver.calls.stopping else given):
+        earlier = await _earlier_orders(driver)
+        for fact in _reopening_facts(driver, *(({}, {}) if driver.calls.stopping else (earlier, decisions))):
             log.append(fact)
             driver.calls.decided(fact)
     except BaseException:
@@ -141,15 +143,23 @@ async def _earlier_orders(driver: Driver) -> dict[str, Decision]:
     return await orders.decisions()
 
 
-def _reopening_facts(driver: Driver, decisions: list[tuple[str, Decision]]) -> list[Fact]:
+def _reopening_facts(driver: Driver, earlier: Mapping[str, Decision], decisions: Mapping[str, Decision]) -> list[Fact]:
     """They are applied here, and stored only if none is refused."""
     state, tools = driver.state, driver.calls.tools
     facts: list[Fact] = [resumed(tools, state)]
     apply(state, facts[0])
-    for id, decision in decisions:
+
+    def take(id: str, decision: Decision) -> None:
         if fact := decide(tools, state, id, decision, driver.calls.encode, driver.log.added):
             apply(state, fact)
             facts.append(fact)
+
+    for id, order in earlier.items():
+        if not isinstance(decisions.get(id), Deny):  # Nothing has run yet, so the safe one can win.
+            with contextlib.suppress(DefinitionError, UsageError):  # This agent's tools are not those it was given for.
+                take(id, order)
+    for id, decision in decisions.items():
+        take(id, decision)
     for call in map(state.calls.__getitem__, state.open):
         if call.status == "waiting" and not decisions:
             check_fit(tools, call)

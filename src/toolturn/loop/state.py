@@ -242,7 +242,7 @@ def _call_held(state: State, fact: f.CallHeld) -> None:
     _change(state, fact.id, status="waiting", reason=fact.reason)
     if fact.reason == "approval":
         asked = state.calls[fact.id].asked + 1
-        _change(state, fact.id, input=fact.input, shown=fact.shown, approved=False, asked=asked)
+        _change(state, fact.id, input=fact.input, shown=fact.shown, approved=None, asked=asked)
 
 
 def _progressed(state: State, fact: f.Progressed) -> None:

@@ -26,15 +26,17 @@ _SCHEMA = {
 }
 
 
-def agent_tool(plan: Plan, name: str, description: str) -> Tool[..., Any]:
+def agent_tool(agent: Any, name: str, description: str) -> Tool[..., Any]:
     definition = {"name": name, "description": description, "input_schema": _SCHEMA}
-    alone = any(tool.exclusive for tool in plan.tools.values())  # Each run orders only its own calls.
-    return Tool.from_definition(definition, Delegate(plan), timeout=math.inf, exclusive=alone)
+    alone = any(tool.exclusive for tool in agent._plan.tools.values())  # Each run orders only its own calls.
+    return Tool.from_definition(definition, Delegate(agent), timeout=math.inf, exclusive=alone)
 
 
 class Delegate:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = self._toolturn_plan = plan
+    def __init__(self, agent: Any) -> None:
+        self.agent = agent
+        self.plan: Plan = agent._plan
+        self._toolturn_plan = self.plan
 
     async def __call__(self, input: JSON, ctx: Context[Any]) -> Any:
         parent: Driver | None = ctx._driver

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from ..wire.content import all_text, blocks_in, text_block
+from ..wire.content import all_text, blocks_in, has_background_calls, text_block
 from ..wire.json import JSON, encode
 from ..wire.usage import estimate
 from . import compaction
-from .background import has_background_calls
 from .facts import Compacted, Ending, Replied, Said
 from .listener import Listener
 from .verdict import billed_model

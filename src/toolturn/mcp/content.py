@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from ..errors import ToolError
 from ..tools.results import Blocks, Document
+from ..wire.content import as_blocks, text_block
 from ..wire.json import JSON, decode, encode
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp", "image/tiff")
@@ -90,11 +91,10 @@ def to_mcp(result: JSON) -> JSON:
 
 
 def _blocks(content: str | list[JSON]) -> Iterator[JSON]:
-    blocks: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    for block in blocks:
+    for block in as_blocks(content):
         match block:
             case {"type": "text", "text": text}:
-                yield {"type": "text", "text": text}
+                yield text_block(text)
             case {"type": "image", "source": {"type": "base64", "data": data, "media_type": kind}}:
                 yield {"type": "image", "data": data, "mimeType": kind}
             case {"type": "document", "source": {"type": form, "data": data, "media_type": kind}}:

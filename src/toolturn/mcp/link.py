@@ -200,7 +200,7 @@ class Link:
         if isinstance(error, SessionNotFoundError):
             self.takes_calls = False
         self._doubt()
-        return not self.is_modern and not await self.usable()
+        return not self.is_modern and not await self.usable() and not self.takes_calls  # A slow answer is no refusal.
 
     def _doubt(self) -> None:
         if self.takes_calls and not self._probe:

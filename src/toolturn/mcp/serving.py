@@ -110,6 +110,7 @@ class _Calls:
 def _progress(value: Any, last: float) -> tuple[float, float | None, str | None]:
     """MCP wants a number that rises. A value without one is counted, and shown as the message."""
     given: JSON = value if isinstance(value, dict) else {"progress": value}
-    if type(done := given.get("progress", last)) in (int, float) and done > last:
-        return done, given.get("total"), given.get("message")
+    done, total, message = given.get("progress", last), given.get("total"), given.get("message")
+    if type(done) in (int, float) and done > last:
+        return done, total if type(total) in (int, float) else None, None if message is None else str(message)
     return max(last, 0) + 1, None, str(value)

@@ -126,7 +126,7 @@ async def _open(driver: Driver, orders: Orders) -> bool:
     decisions = {} if cancelled else await orders.decisions()
     if state.stopped and not (cancelled or decisions):
         return False
-    if not (cancelled or decisions):
+    if not cancelled:
         opening.check_agent(driver, "Give each agent its own queue.")
     driver.record(resumed(tools, state))
     for id, decision in decisions.items():

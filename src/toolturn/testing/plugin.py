@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 @pytest.fixture
 def fake_api(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., "FakeAPI"]]:
     """`fake_api(script)` starts a FakeAPI for this test. Agents and SDK clients talk to it, whenever they were made."""
+    from ..transport.base import forget_rate_limits
     from .api import FakeAPI
 
     def start(script: Any, **options: Any) -> FakeAPI:
         api = running.enter_context(FakeAPI(script, **options))
         fakes.append(api.url)
+        forget_rate_limits()  # An agent's are kept by its own address, whichever fake answered.
         monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
         return api
 

@@ -205,7 +205,7 @@ class _Player:
             case f.Replied():
                 return self._replied(fact)
             case f.CallHeld(id, "approval"):
-                vetted = await self._vet(replace(self.state.calls[id], approved=False), held=True)
+                vetted = await self._vet(replace(self.state.calls[id], approved=None), held=True)
                 return replace(fact, input=vetted.input, shown=vetted.shown) if isinstance(vetted, Hold) else fact
             case f.CallStarted():
                 return replace(fact, input=None)

@@ -39,7 +39,7 @@ class Call(msgspec.Struct, frozen=True):
     """A digest of the tool's schema at the time that approval was asked for."""
     asked: int = 0
     """How often approval was asked for."""
-    approved: bool = False
+    approved: Literal["as_shown", "edited"] | None = None
     written: JSON | None = None
     """The input as the model wrote it, before any hook or approver."""
 
@@ -68,7 +68,9 @@ def call_of(block: JSON, id: str) -> Call:
 
 def approved(call: Call, input: JSON | None) -> Call:
     """The call, free to run as it was shown or with this input."""
-    return replace(call, status="new", reason=None, approved=True, input=call.input if input is None else input)
+    if input is None:
+        return replace(call, status="new", reason=None, approved="as_shown")
+    return replace(call, status="new", reason=None, approved="edited", input=input)
 
 
 def result_block(call: Call, content: Any = None, status: str | None = None) -> JSON:

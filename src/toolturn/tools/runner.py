@@ -8,7 +8,7 @@ import asyncio
 import math
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ from .executing import execute
 from .job import Job, Memory, Suspended
 from .results import to_content
 from .results.media import Media
-from .tool import Tool
+from .tool import Tools
 from .vetting import Cleared, Hold, unknown_tool, vet
 
 GRACE_SECONDS = 2
@@ -36,9 +36,7 @@ CODE_CHARS = 2_000_000
 class Runner:
     """The calls of one conversation. The driver's subclass makes them durable."""
 
-    def __init__(
-        self, tools: Mapping[str, Tool[..., Any]], hooks: Hooks, limits: Limits, deps: Any, media: Media, key: str
-    ) -> None:
+    def __init__(self, tools: Tools, hooks: Hooks, limits: Limits, deps: Any, media: Media, key: str) -> None:
         self.tools, self.hooks, self.limits, self.deps, self.media, self.key = tools, hooks, limits, deps, media, key
         self.memory = Memory()
         self.jobs: set[Job] = set()
@@ -72,11 +70,9 @@ class Runner:
         """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
         job = Job(call, self.tools.get(call.tool_name), f"{self.key}-{call.id}")
         after = self._barrier
-        if _waits(job):
-            after = []
-        elif job.tool and job.tool.exclusive:
+        if job.tool and job.tool.exclusive:
             after, self._barrier, self._since = after + self._since, [job], []
-        else:
+        elif not _waits(job):
             self._since.append(job)
         if call.status == "new":
             self.jobs.add(job)
@@ -253,7 +249,7 @@ class Runner:
 
 
 def _waits(job: Job) -> bool:
-    """The API's `wait` waits for the other calls, so it has no place among them and holds none of them up."""
+    """The API's `wait` waits for the other calls, so it must hold none of them up."""
     return job.tool is not None and job.call.name == "wait" and job.tool.definition.get("type", "").startswith("wait_")
 
 

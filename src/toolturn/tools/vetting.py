@@ -47,10 +47,12 @@ async def vet(call: Call, tool: Tool[..., Any], hooks: Hooks) -> Cleared | Resul
                 return denied(call, verdict or Deny())
             if not (verdict is None or verdict is True or isinstance(verdict, dict)):
                 raise TypeError(f"before_call returns None, a dict or Deny, not {verdict!r}")
-            # What a person approved, or what has run before, the hook may only refuse.
-            if not (call.approved or call.attempt):
-                input = plain(verdict if isinstance(verdict, dict) else seen.input)
-                arguments = tool.validate(input)
+            changed = plain(verdict if isinstance(verdict, dict) else seen.input)
+            if not (call.approved or call.attempt):  # Otherwise it has been through the hook, which may only refuse it.
+                input, arguments = changed, tool.validate(changed)
+            elif call.approved == "edited" and not call.attempt and changed != input:
+                # Neither may run: the hook has not let one through, and nobody has approved the other.
+                return not_run(call, "the approver changed its input to one that a check would change again.")
     except ToolError as error:
         return not_run(call, str(error))
     except Exception as error:

@@ -38,6 +38,11 @@ class _Governors(dict[str, Governor]):
 _shared: weakref.WeakValueDictionary[Hashable, _Governors] = weakref.WeakValueDictionary()
 
 
+def forget_rate_limits() -> None:
+    for governors in list(_shared.values()):
+        governors.clear()
+
+
 class Transport:
     platform = "anthropic"
     """`anthropic`, `bedrock`, `vertex`, `mantle` or `foundry`."""

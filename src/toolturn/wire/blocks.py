@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .content import THINKING, TOOL_CHANGES, is_error, is_server_result
+from .content import THINKING, TOOL_CHANGES, is_empty, is_error, is_server_result
 from .json import JSON
 
 CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
@@ -109,9 +109,7 @@ def check_form(block: Any, path: str, place: str) -> list[Problem]:
 
 def may_be_echoed(block: JSON) -> bool:
     """Whether a reply's block can stand in an assistant message. Its fields are its own server's to judge."""
-    kind = block["type"]
-    is_empty = (kind == "text" and not block["text"]) or (kind == "compaction" and block.get("content") == "")
-    return not is_empty and "assistant" in _PLACES.get(kind, ("assistant",))
+    return not is_empty(block) and "assistant" in _PLACES.get(block["type"], ("assistant",))
 
 
 def check_block(block: JSON, path: str, place: str) -> Iterator[Problem]:

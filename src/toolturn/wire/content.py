@@ -38,6 +38,13 @@ def is_blank(blocks: list[JSON]) -> bool:
     return all(block["type"] == "text" and not block["text"].strip() for block in blocks)
 
 
+def is_empty(block: JSON) -> bool:
+    return bool(block["type"] == "text" and not block["text"]) or (block["type"], block.get("content")) == (
+        "compaction",
+        "",
+    )
+
+
 def is_error(result: JSON) -> bool:
     return result.get("is_error") is True or result.get("status") == "failed"
 
@@ -45,6 +52,10 @@ def is_error(result: JSON) -> bool:
 def is_running(block: JSON) -> bool:
     """Whether this is a result that says that its call goes on in the background."""
     return block.get("type") == "tool_result" and block.get("status") == "running"
+
+
+def has_background_calls(messages: list[JSON]) -> bool:
+    return any(map(is_running, blocks_in(messages)))
 
 
 def is_direct(call: JSON) -> bool:

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from ..errors import UsageError
 from .blocks import CALL_ID, MESSAGE_FIELDS, SOLITARY, Problem, check_block, check_envelope, check_form, is_setting
-from .content import THINKING, blocks_of, declined, is_blank, is_error, text_block
+from .content import THINKING, blocks_of, declined, is_blank, is_empty, is_error, text_block
 from .json import JSON, encode
 
 
@@ -71,7 +71,7 @@ def _mend_block(block: Any, path: str, place: str) -> list[JSON]:
         block = text_block(block.get("thinking") or "")  # Only Claude's own thinking can be sent as thinking.
     refuse_any(check_form(block, path, place))
     kind, spilled = block["type"], []
-    if (kind == "text" and not block["text"]) or (kind == "compaction" and block.get("content") == ""):
+    if is_empty(block):
         return []
     if kind == "text":
         block.pop("parsed_output", None)

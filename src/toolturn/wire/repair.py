@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blocks import SERVER_CALLS, Problem
-from .content import THINKING, blocks_in, blocks_of, is_blank, is_error, is_running, is_server_result, text_block
+from .content import (
+    THINKING,
+    blocks_of,
+    has_background_calls,
+    is_blank,
+    is_error,
+    is_running,
+    is_server_result,
+    text_block,
+)
 from .history import all_blocks, check_plain, check_turns, read_turns, server_result_type, to_plain
 from .json import JSON, encode
 from .markers import mend_markers
@@ -39,7 +48,7 @@ def repair_history(messages: Iterable[Any]) -> list[JSON]:
     """
     copy, problems = to_plain(messages)
     refuse_any(problems)
-    if not check_plain(copy) and not any(map(is_running, blocks_in(copy))):
+    if not check_plain(copy) and not has_background_calls(copy):
         return copy
     drafts = [draft for index, message in enumerate(copy) for draft in mend_message(message, f"messages.{index}")]
     drafts = _close_server_calls(_pair_calls(_place_system(_drop_trailing_thinking(drafts))))

@@ -48,7 +48,7 @@ def command(
     """
     suffix = Path(file).suffix.lower()
     is_json = suffix == ".json" or (suffix != ".py" and os.path.exists(file) and not os.path.isdir(file))
-    if fix != bool(output) or (fix and not is_json):
+    if fix != bool(output) or (fix and not is_json) or str(output) == "-":
         raise UsageError("--fix and -o go together, on a JSON file: toolturn check FILE.json --fix -o OUT.json.")
     if output and output.exists() and not (output.is_file() and (force or not output.samefile(file))):
         raise UsageError(f"{output} is the input, or no file. Give -o another, or add --force to replace the input.")

@@ -57,6 +57,7 @@ def command(
         raise UsageError(f"{output} is the input; give -o another file.")
     if output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise UsageError(f"The results are JSON Lines; give -o a name such as {output.with_suffix('.jsonl')}.")
+    _allow_connections(concurrency)
     setup = Setup(target, model, base_url, tool_choice, mcp)
     with contextlib.ExitStack() as held:
         results = Results(output, read_prompts(prompts, column), held)
@@ -76,6 +77,21 @@ def command(
                 hint = " A job's name is its output file (-o)." * (repr(str(results.path)) in str(error))
                 raise UsageError(f"{error}{hint}") from None
         raise typer.Exit(_conclude(results, earlier, stopped, json))
+
+
+def _allow_connections(count: int) -> None:
+    """Each run has a connection. If those used up the process's files, its tools would fail and be paid for."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < (needed := 2 * count + 64):
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+            except (ValueError, OSError):
+                raise UsageError(
+                    f"--concurrency {count} needs `ulimit -n {needed}`; raise that, or lower this."
+                ) from None
 
 
 async def _drive(agent: Agent[Any], setup: Setup, results: Results, earlier: int, options: dict[str, Any]) -> None:

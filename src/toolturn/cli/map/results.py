@@ -101,7 +101,7 @@ class Results:
             self._job_key = self._job_key or job_key(result["id"])
             if found := self._sql(find, [digest(result["prompt"], 32), result["repeat"], *SETTLED]).fetchone():
                 self._note(found[0], result)
-            elif result["status"] in SETTLED:
+            elif result["status"] in (*SETTLED, "waiting"):
                 gone += self._sql("INSERT INTO gone VALUES (?)", [encode(result) + b"\n"]).rowcount
         if gone and [*self.statuses()] == ["not_started"]:
             raise UsageError(f"{self.path} holds the results of other prompts, and is left as it is; give another -o.")

@@ -23,11 +23,20 @@ MANY = 20  # With more images than this in a request, every one of them must fit
 class Media:
     """Admits images and PDFs to one conversation. Safe from any thread.
 
-    `messages` is read once, when it is first needed. `citations=False` turns citations off in every result.
+    `messages` is read when it is needed, and so are the replies that join it, since a server tool can fetch a PDF.
+    `unsent` has the results that are admitted but not in it yet. `citations=False` turns those off in every result.
     """
 
-    def __init__(self, messages: Sequence[JSON] = (), model: str | None = None, *, citations: bool = True) -> None:
-        self._unread = messages
+    def __init__(
+        self,
+        messages: Sequence[JSON] = (),
+        model: str | None = None,
+        *,
+        unsent: Iterable[JSON] = (),
+        citations: bool = True,
+    ) -> None:
+        self._messages, self._read = messages, len(messages)
+        self._unread = [*messages, *unsent]
         self._model = model
         self._lock = threading.Lock()
         self._images = self._pages = self._bytes = 0
@@ -90,8 +99,9 @@ class Media:
         self._large |= large
 
     def _read_history(self) -> None:
-        messages, self._unread = self._unread, ()
-        self._count(messages)
+        later = self._messages[self._read :]
+        self._count([*self._unread, *(message for message in later if message["role"] == "assistant")])
+        self._unread, self._read = [], self._read + len(later)
 
     def _count(self, blocks: Iterable[Any]) -> None:
         for block in blocks:
