@@ -4,6 +4,7 @@ The search rows need TOOLTURN_CORPUS, and the hybrid one the `semantic` extra.
 """
 
 import contextlib
+import gc
 import gzip
 import json
 import os
@@ -42,8 +43,6 @@ def returning(value):
 class Scripted:
     """Stands in for the transport, so that a long run is quick to write. Only reading it back is timed."""
 
-    platform = "anthropic"
-
     def __init__(self, turns):
         self.left = turns
 
@@ -62,6 +61,7 @@ def journals(folder):
         agent = Agent(MODEL, tools=tools, limits=Limits(turns=turns + 1), journal=journal, base_url="http://127.0.0.1")
         object.__setattr__(agent._plan, "transport", Scripted(turns))
         run = agent.run_sync("Go")
+        gc.collect()
         start = time.process_time()
         run = agent.resume_sync(run.id, decisions={run.pending[0].id: Approve()})
         resuming = (time.process_time() - start) * 1000
