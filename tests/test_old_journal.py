@@ -59,6 +59,14 @@ def test_its_runs_read_as_they_did(old):
     assert done.usage.output_tokens > 0
 
 
+def test_a_job_is_known_by_the_same_digests(path):
+    """With others, a stored job would be refused, or begun again."""
+    with FakeAPI(["Hi."]) as api:
+        [run] = desk(api.url, path, "Old.").map_sync(["Hello"], job="monday")
+    assert run.id == "job_7299016fb7176309_0_c25bf945aaff8fe1"
+    assert sql(path, "SELECT * FROM toolturn_values") == [("job/7299016fb7176309", b"c520754a49ef1144")]
+
+
 async def test_a_finished_run_is_returned_and_continued(old):
     with FakeAPI(["Goodbye."]) as api:
         agent = desk(api.url, old, "New.")

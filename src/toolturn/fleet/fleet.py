@@ -168,6 +168,7 @@ class Fleet:
                 self._round = self._spawn(rounds.batches.round())
 
     def _start(self, prompt: Any) -> None:
+        """With no money left, a placed prompt is passed over unless an earlier go has a run for it."""
         job = self._job
         if not (self._out_of_money and job and isinstance(prompt, Placed) and job.run_id(*prompt) not in job.begun):
             self._spawn(self._serve(self._started, prompt))

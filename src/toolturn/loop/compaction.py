@@ -113,9 +113,7 @@ def _asked_at(state: State) -> int:
     """Where this run's prompt stands, whose other fields may have been mended. 0 if it has been summarised."""
 
     def gist(blocks: list[JSON]) -> set[str]:
-        return {
-            digest(block.get("text") or block.get("source")) for block in blocks if block["type"] in (*_BULKY, "image")
-        }
+        return {digest(said) for block in blocks if (said := block.get("text") or block.get("source"))}
 
     prompt = gist(as_blocks(state.start.prompt))
     places = (n for n, each in enumerate(state.messages) if each["role"] == "user" and prompt & gist(blocks_of(each)))

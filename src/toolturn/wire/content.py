@@ -39,10 +39,9 @@ def is_blank(blocks: list[JSON]) -> bool:
 
 
 def is_empty(block: JSON) -> bool:
-    return bool(block["type"] == "text" and not block["text"]) or (block["type"], block.get("content")) == (
-        "compaction",
-        "",
-    )
+    if block["type"] == "text":
+        return not block["text"]
+    return block["type"] == "compaction" and block.get("content") == ""
 
 
 def is_error(result: JSON) -> bool:
