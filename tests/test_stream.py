@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 from conftest import shown
 
-from toolturn import APIError, Context, UsageError, check_history, tool
+from toolturn import APIError, Context, Limits, UsageError, check_history, tool
 from toolturn.testing import FakeAPI, broken, call, error, pause, raw, raw_call, reply, thinking
 
 
@@ -260,3 +260,15 @@ async def test_two_readers_share_the_events_and_both_see_the_stream_end(make_age
         async with make_agent(api).stream("Go") as stream:
             first, second = await asyncio.gather(read(), read())
     assert len(of(first + second, "end")) == 1
+
+
+async def test_what_was_said_during_a_server_call_is_in_the_messages_of_a_run_that_stopped_there(make_agent):
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    with FakeAPI([reply("Looking.", pause(0.05), search, stop_reason="pause_turn")]) as api:
+        async with make_agent(api, limits=Limits(turns=1)).stream("Go") as stream:
+            await anext(aiter(stream))
+            stream.say("Only in Oslo.")
+            async for _ in stream:
+                pass
+    assert (stream.run.status, check_history(stream.run.messages)) == ("limit", [])
+    assert stream.run.messages[-1] == {"role": "user", "content": [{"type": "text", "text": "Only in Oslo."}]}

@@ -29,6 +29,13 @@ def conversation(state: State) -> list[JSON]:
     return with_late_results(state.messages, content) or [*state.messages, {"role": "user", "content": content}]
 
 
+def unsent(state: State) -> list[JSON]:
+    """As a message, the text for which a run that has ended found no safe point: a server call was under way."""
+    ended = state.stopped and not pending(state)
+    held = state.queued and (state.paused or state.server_calls)
+    return [{"role": "user", "content": state.queued}] if ended and held else []
+
+
 def as_history(messages: list[JSON]) -> list[JSON]:
     """What any later run takes over, whatever its agent. A journal stores a pointer to this, so it must not change."""
     return edited(messages, without_tool_changes(messages))

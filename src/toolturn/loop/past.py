@@ -7,7 +7,7 @@ from ..errors import UsageError
 from ..wire.content import text_block
 from ..wire.json import JSON, plain
 from ..wire.markers import MAX_MARKERS, lifetimes, surplus
-from .conversation import as_history, conversation, wholes
+from .conversation import as_history, conversation, unsent, wholes
 from .fitting import fitted
 from .plan import Plan
 from .run import Run
@@ -43,8 +43,8 @@ def past(plan: Plan, history: Any, prompt: str | list[JSON]) -> JSON:
             raise UsageError(f"Run {history.id} is {history.status}, so it is no history yet. Resume it first.")
         messages, legal = conversation(state), not state.server_calls
         fields["wholes"] = wholes(state)
-        if state.queued and (state.paused or state.server_calls):  # Said, but there was no safe point for it.
-            messages, legal = [*messages, {"role": "user", "content": state.queued}], False
+        if said := unsent(state):
+            messages, legal = messages + said, False
     elif isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(f"history must be an earlier Run or a list of messages, not a {type(history).__name__}.")
     if not messages and isinstance(prompt, str):

@@ -1,5 +1,6 @@
 """A run as it stood at one moment. It does not change: resuming gives a new `Run`."""
 
+import contextlib
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
@@ -11,7 +12,7 @@ from ..errors import RunIncomplete, ToolError, UsageError
 from ..tools.call import Call
 from ..wire.json import JSON, plain
 from ..wire.usage import Usage, cost, total
-from .conversation import answer, conversation
+from .conversation import answer, conversation, unsent
 from .facts import Fact, Replied, Status
 from .log import Log
 from .state import State, pending, replay
@@ -88,6 +89,11 @@ class Run(Generic[OutputT]):
     @cached_property
     def messages(self) -> list[JSON]:
         """The conversation as API dicts. They are a copy."""
+        if said := unsent(self._state):
+            from ..wire.repair import repair_history
+
+            with contextlib.suppress(UsageError):  # The call of an unknown server tool cannot be ended.
+                return repair_history(conversation(self._state) + said)
         return plain(conversation(self._state))  # type: ignore[no-any-return]
 
     @cached_property
