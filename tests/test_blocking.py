@@ -69,3 +69,24 @@ with FakeAPI([call("deploy")]) as api:
         print(run and (run.status, run.calls[0].status))
 """
     assert python(WORDS + program) == "('cancelled', 'unknown')\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_while_an_approver_waits_for_the_keyboard_exits_cleanly():
+    program = """
+import os, signal, threading
+from toolturn import tool
+
+def approver(call):
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    return input() == "y"
+
+with FakeAPI([call("pay")]) as api:
+    tools = [tool(lambda: None, name="pay", approval=True)]
+    try:
+        Agent("claude-sonnet-5-6", tools=tools, approver=approver, base_url=api.url).run_sync("Go")
+    except KeyboardInterrupt:
+        pass
+"""
+    with subprocess.Popen([sys.executable, "-c", WORDS + program], stdin=subprocess.PIPE) as process:
+        assert process.wait(20) == 0

@@ -5,16 +5,19 @@ process and later calls. These are daemons, and there is always one more.
 """
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_NAME = "toolturn-worker"
 _IDLE_SECONDS = 10
 _Inbox = queue.SimpleQueue[Callable[[], Callable[[], None]]]
 _idle: dict[_Inbox, None] = {}
@@ -25,13 +28,24 @@ def disown_after_fork(things: dict[Any, Any]) -> None:
 
     def disown() -> None:
         if things:
-            import ctypes
-
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(things)))
+            _never_finalize(dict(things))
             things.clear()
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=disown)
+
+
+def _never_finalize(thing: object) -> None:
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+@atexit.register
+def _spare_stdin() -> None:
+    """A worker may be left inside `input()`. Python aborts if it then closes the stream."""
+    if sum(thread.name == _NAME for thread in threading.enumerate()) > len(_idle):
+        _never_finalize(sys.stdin)
 
 
 disown_after_fork(_idle)
@@ -66,7 +80,7 @@ def in_thread(function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
         inbox, _ = _idle.popitem()
     except KeyError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_work, args=(inbox,), name="toolturn-worker", daemon=True).start()
+        threading.Thread(target=_work, args=(inbox,), name=_NAME, daemon=True).start()
     inbox.put(job)
     return future
 
