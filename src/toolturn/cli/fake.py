@@ -76,6 +76,7 @@ def _serve(api: Any) -> int:
         signal.signal(number, lambda number, _: signals.append(number))
     out(api.url)
     while not signals:
-        time.sleep(0.1)
         report()
+        time.sleep(0.1)
+    report()
     return refused
