@@ -63,7 +63,7 @@ class Order:
             self.write(name, ctx.idempotency_key)
             if self.at and self.at[0] == name:
                 with writer.writer_for(self.address).links[0].lock:  # Frozen in a commit, it would lock all of SQLite.
-                    os.kill(os.getpid(), self.at[1])
+                    signal.raise_signal(self.at[1])  # Sent to the process, it could let this thread run on.
             time.sleep(random.random() * self.seconds)
             return f"{name} done"
 
