@@ -127,8 +127,9 @@ async def test_a_result_may_come_after_a_message_that_got_no_reply(make_agent, q
     assert "Hurry." in str(api.requests[-1])
 
 
-async def test_wait_ends_at_its_timeout_at_new_input_and_with_nothing_to_wait_for(make_agent):
-    build = Build()
+@pytest.mark.parametrize("exclusive", [False, True])
+async def test_wait_ends_at_its_timeout_at_new_input_and_with_nothing_to_wait_for(make_agent, exclusive):
+    build = Build(exclusive=exclusive)
     script = [call("wait"), call("build"), call("wait", timeout_seconds=0.01), call("wait"), build.then("Soon."), "Ok."]
     with FakeAPI(script) as api:
         async with make_agent(api, tools=[build.tool]).stream("Go") as stream:
@@ -296,3 +297,13 @@ async def test_after_call_sees_progress_before_the_model_does(make_agent, verdic
     assert [content for _, status, content in results(run.messages) if status == "running"][1:] == [verdict] * bool(
         verdict
     )
+
+
+async def test_wait_stays_behind_a_call_that_holds_back_the_background_one(make_agent):
+    build, pay = Build(), tool(lambda: "paid", name="pay", approval=True, exclusive=True)
+    with FakeAPI([[call("pay"), call("build"), call("wait")], "Built."]) as api:
+        agent = make_agent(api, tools=[pay, build.tool])
+        run = await agent.run("Go")
+        build.go.set()
+        run = await agent.resume(run, decisions={run.pending[0].id: Approve()})
+    assert [each.content for each in run.calls] == ["paid", "built", "A result is ready."]

@@ -357,3 +357,11 @@ async def test_the_runs_own_prompt_is_never_cut_though_it_lost_a_marker(make_age
     prompt = [marked | {"text": text} for text in ("word " * 5000, "b", "c", "d")]
     with FakeAPI(model([]), context_window=2000) as api, pytest.raises(APIError, match="too long"):
         await make_agent(api, system=[marked | {"text": "Read."}]).run(prompt)
+
+
+async def test_the_runs_own_prompt_is_never_cut_though_part_of_it_is_said_again(make_agent):
+    with FakeAPI(model([]), context_window=2000) as api, pytest.raises(APIError, match="too long"):
+        async with make_agent(api).stream(["Be brief.", "word " * 5000]) as stream:
+            stream.say("Be brief.")
+            async for _ in stream:
+                pass

@@ -42,7 +42,7 @@ from toolturn import (
     read_result,
     tool,
 )
-from toolturn.testing import FakeAPI, call
+from toolturn.testing import FakeAPI, call, error, pause, thinking
 
 MODEL = "claude-sonnet-5-6"
 
@@ -788,14 +788,18 @@ async def test_an_output_type_turns_off_the_citations_in_its_history(make_agent)
     assert (run.output, ["citations" in str(body) for body in api.requests]) == (25, [False, True, False])
 
 
-async def test_the_pages_that_a_server_tool_fetched_count_too(make_agent):
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_the_pages_that_a_server_tool_fetched_count_too(make_agent, read_only):
     source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(pdf(90)).decode()}
     found = {"type": "web_fetch_result", "content": {"type": "document", "source": source}}
     fetched = [
         {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_fetch", "input": {}},
         {"type": "web_fetch_tool_result", "tool_use_id": "srvtoolu_1", "content": found},
     ]
-    with FakeAPI([call("scan"), [*fetched, call("scan")], "Read."]) as api:
-        run = await make_agent(api, tools=[tool(lambda: Document(pdf(6)), name="scan")]).run("Go")
+    stale = error(400, message="messages.1.content.0: Invalid `signature` in `thinking` block")
+    steps = [[thinking("Hm."), call("scan")], stale, [*fetched, call("scan"), "Now", pause(0.1), "wait."], "Read."]
+    with FakeAPI(steps) as api:
+        scan = tool(lambda: Document(pdf(6)), name="scan", read_only=read_only)
+        run = await make_agent(api, tools=[scan]).run("Go")
     assert [kinds(each.content) for each in run.calls] == [["document"], ["text"]]
     assert "room for 4 more" in run.calls[1].content[0]["text"]

@@ -277,3 +277,14 @@ async def test_an_exclusive_tool_runs_alone_though_its_agent_is_called_twice(mak
         clerk = make_agent(api, tools=[tool(shell, exclusive=True)]).as_tool("clerk", "Helps.")
         await make_agent(api, tools=[clerk]).run("Go")
     assert events == ["in", "out"] * 2
+
+
+async def test_forgetting_deps_does_not_use_up_an_inner_approval(team, path):
+    with FakeAPI([ASK, call("refund"), "Not refunded.", "Done."]) as api:
+        agent = team(api, {"tools": [tool(refund, approval=True)]}, journal=path)
+        run = await agent.run("Help", deps=(done := []))
+        with pytest.raises(UsageError, match="deps="):
+            await agent.resume(run.id, decisions={run.pending[0].id: Approve()})
+        assert Journal(path).load(run.id).pending == run.pending
+        run = await agent.resume(run.id, decisions={run.pending[0].id: Deny("No.")}, deps=done)
+    assert (run.status, done) == ("done", [])

@@ -634,3 +634,25 @@ async def test_a_local_denial_wins_over_an_approval_that_no_worker_has_taken(fle
         agent = fleet.agent.with_options(tools=[tool(lambda: None, name="refund")]) if changed else fleet.agent
         run = await agent.resume(run.id, decisions={run.pending[0].id: Answer("No.") if changed else Deny("No.")})
     assert (run.status, fleet.effects) == ("done", [])
+
+
+async def test_a_stored_decision_is_not_lost_when_the_tool_changes(fleet):
+    def old(cents: int):
+        fleet.effects.append(cents)
+
+    def new(cents: int, note: str = ""):
+        fleet.effects.append(cents)
+
+    with FakeAPI([call("refund", cents=5000), call("refund", cents=5000), "Done."]) as api:
+        remote = fleet.open(api, [tool(new, name="refund", approval=True)])
+        older = fleet.agent.with_options(tools=[tool(old, name="refund", approval=True)])
+        run = await older.run("Go")
+        await remote.decide(run.id, {run.pending[0].id: Approve({"cents": 100, "note": "In part."})})
+        with pytest.raises(UsageError, match="edited input"):
+            await older.resume(run.id, decisions={run.pending[0].id: Approve()})
+
+        run = await older.run("Go")
+        again = await fleet.agent.resume(run.id, decisions={run.pending[0].id: Approve()})
+        await remote.decide(run.id, {again.pending[0].id: Approve()})
+        run = await fleet.agent.resume(run.id, decisions={run.pending[0].id: Deny("No.")})
+    assert (run.status, fleet.effects) == ("done", [])

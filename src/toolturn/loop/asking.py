@@ -127,6 +127,7 @@ class Asker:
         fact = judge(self.state, listener.reply, self.plan.prefix.model, self.plan.output, more_tokens)
         driver.record(fact)
         if fact.content:
+            driver.calls.media.replied(fact.content)
             listener.retract_missing(fact.calls)
         else:
             listener.retract(fact.fault or fact.stop_reason or "")

@@ -62,7 +62,7 @@ class Calls(Runner):
     def count_media(self) -> Media:
         plan, state = self.driver.plan, self.state
         unsent = [{"content": state.calls[id].content or state.news.get(id)} for id in (*state.turn, *state.news)]
-        self.media = Media(state.messages, plan.prefix.model, unsent=unsent, citations=plan.output is None)
+        self.media = Media(state.messages + unsent, plan.prefix.model, citations=plan.output is None)
         return self.media
 
     def is_background(self, call: Call) -> bool:

@@ -116,8 +116,8 @@ def _asked_at(state: State) -> int:
         return {digest(said) for block in blocks if (said := block.get("text") or block.get("source"))}
 
     prompt = gist(as_blocks(state.start.prompt))
-    places = (n for n, each in enumerate(state.messages) if each["role"] == "user" and prompt & gist(blocks_of(each)))
-    return max(places, default=0)
+    shared = [len(prompt & gist(blocks_of(each))) if each["role"] == "user" else 0 for each in state.messages]
+    return max(((count, place) for place, count in enumerate(shared) if count), default=(0, 0))[1]
 
 
 def _results(message: JSON) -> Iterator[JSON]:

@@ -16,6 +16,11 @@ def inner_plan(tool: Tool[..., Any]) -> Any:
     return getattr(tool._function, "_toolturn_plan", None)
 
 
+def inner_tools(tool: Tool[..., Any], child: State, added: Mapping[str, Tools] | None) -> Tools:
+    plan = inner_plan(tool)
+    return {**(plan.tools if plan else {}), **(added or {}).get(child.start.key, {})}
+
+
 def repeatable(tool: Tool[..., Any]) -> bool:
     # Calling an agent again resumes its run, which knows for each of its own calls whether that is safe.
     return tool.read_only or tool.idempotent or inner_plan(tool) is not None
@@ -51,9 +56,8 @@ def decide(
     if inner:
         if call.finished:
             return None
-        plan, child = inner_plan(_tool_for(tools, call)), state.children[own]
-        tools = {**(plan.tools if plan else {}), **(added or {}).get(child.start.key, {})}
-        fact = decide(tools, child, inner, decision, encode, added)
+        child = state.children[own]
+        fact = decide(inner_tools(_tool_for(tools, call), child, added), child, inner, decision, encode, added)
         return fact and Nested(own, fact)
     match decision:
         case Approve() if call.reason == "approval" and (asked or "1") == str(call.asked):

@@ -34,6 +34,8 @@ class Listener:
             self.retract("fallback", text=False)
         elif self._written is not None:
             self._eager = self._eager and self._start_early(self._written)
+        if block["type"] == "web_fetch_tool_result":  # It may hold a PDF, which leaves less room for later results.
+            self._eager = False
         self._written, self._last_start = None, len(self._text)
         if block["type"] == "tool_use":
             id = self._ids[index] = call_id(block["id"], self._driver.state.calls, self._taken)

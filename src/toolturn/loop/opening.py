@@ -1,6 +1,5 @@
 """Gives a driver that holds its run: a new one, or a stored one with decisions. Misuse is refused before any write."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,13 +9,14 @@ from msgspec.structs import replace
 from ..errors import DefinitionError, RunBusy, UsageError
 from ..limits import Limits, checked
 from ..threads import in_thread
-from ..tools.call import Decision, Deny
+from ..tools.call import Approve, Decision, Deny
+from ..tools.tool import Tools
 from ..wire.content import has_background_calls
 from ..wire.json import decode, without
 from . import choice
 from .background import declares_wait, wait_tool
 from .budget import check_price
-from .decisions import check_fit, decide, resumed
+from .decisions import check_fit, decide, inner_tools, resumed
 from .driver import Driver
 from .facts import Fact, Started
 from .log import Log
@@ -155,16 +155,28 @@ def _reopening_facts(driver: Driver, earlier: Mapping[str, Decision], decisions:
             facts.append(fact)
 
     for id, order in earlier.items():
-        if not isinstance(decisions.get(id), Deny):  # Nothing has run yet, so the safe one can win.
-            with contextlib.suppress(DefinitionError, UsageError):  # This agent's tools are not those it was given for.
-                take(id, order)
+        rivals = [each for other, each in decisions.items() if str(other).partition("~")[0] == id.partition("~")[0]]
+        if any(isinstance(each, Deny) for each in rivals):  # Nothing has run yet, so the safe one can win.
+            continue
+        try:
+            take(id, order)
+        except (DefinitionError, UsageError):  # This agent's tools are not those that it was given for.
+            if Approve() in rivals:  # That would run the input which the order replaced.
+                raise
     for id, decision in decisions.items():
         take(id, decision)
-    for call in map(state.calls.__getitem__, state.open):
-        if call.status == "waiting" and not decisions:
-            check_fit(tools, call)
-        elif call.status == "new" and call.tool_name in tools:
-            driver.calls.check_deps(tools[call.tool_name])
+    _check_deps(driver, tools, state)
     if not decisions:
+        for call in map(state.calls.__getitem__, state.open):
+            if call.status == "waiting":
+                check_fit(tools, call)
         check_agent(driver, "Resume it with its own.")
     return facts
+
+
+def _check_deps(driver: Driver, tools: Tools, state: State) -> None:
+    for call in map(state.calls.__getitem__, state.open):
+        if call.status == "new" and (tool := tools.get(call.tool_name)):
+            driver.calls.check_deps(tool)
+            if child := state.children.get(call.id):
+                _check_deps(driver, inner_tools(tool, child, driver.log.added), child)

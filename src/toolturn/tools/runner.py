@@ -70,9 +70,11 @@ class Runner:
         """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
         job = Job(call, self.tools.get(call.tool_name), f"{self.key}-{call.id}")
         after = self._barrier
-        if job.tool and job.tool.exclusive:
+        if _waits(job):  # It has its own ways to stop waiting for a background call.
+            after = [each for each in after if not (each.tool and each.tool.background)]
+        elif job.tool and job.tool.exclusive:
             after, self._barrier, self._since = after + self._since, [job], []
-        elif not _waits(job):
+        else:
             self._since.append(job)
         if call.status == "new":
             self.jobs.add(job)

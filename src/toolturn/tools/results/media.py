@@ -6,7 +6,8 @@ admitted once is paid for until the end. The figures are those of the strictest 
 
 import base64
 import threading
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from ...wire.json import JSON
@@ -23,25 +24,20 @@ MANY = 20  # With more images than this in a request, every one of them must fit
 class Media:
     """Admits images and PDFs to one conversation. Safe from any thread.
 
-    `messages` is read when it is needed, and so are the replies that join it, since a server tool can fetch a PDF.
-    `unsent` has the results that are admitted but not in it yet. `citations=False` turns those off in every result.
+    `messages` are read when they are first needed. `citations=False` turns citations off in every result.
     """
 
-    def __init__(
-        self,
-        messages: Sequence[JSON] = (),
-        model: str | None = None,
-        *,
-        unsent: Iterable[JSON] = (),
-        citations: bool = True,
-    ) -> None:
-        self._messages, self._read = messages, len(messages)
-        self._unread = [*messages, *unsent]
+    def __init__(self, messages: Iterable[JSON] = (), model: str | None = None, *, citations: bool = True) -> None:
+        self._unread = deque(messages)
         self._model = model
         self._lock = threading.Lock()
         self._images = self._pages = self._bytes = 0
         self._large = False  # Whether some image is, or may be, beyond SAFE_SIDE.
         self._cited: dict[str, bool] = {} if citations else {"document": False, "search_result": False}
+
+    def replied(self, content: list[JSON]) -> None:
+        """A server tool can fetch a PDF. This takes no lock, which a thread may hold while it scales an image."""
+        self._unread.extend(content)
 
     def image(self, image: Any) -> tuple[JSON, str | None]:
         """The source for an image, given as bytes or a PIL image, and a note if it was scaled. Raises `Refused`."""
@@ -99,9 +95,8 @@ class Media:
         self._large |= large
 
     def _read_history(self) -> None:
-        later = self._messages[self._read :]
-        self._count([*self._unread, *(message for message in later if message["role"] == "assistant")])
-        self._unread, self._read = [], self._read + len(later)
+        while self._unread:
+            self._count([self._unread.popleft()])
 
     def _count(self, blocks: Iterable[Any]) -> None:
         for block in blocks:
