@@ -299,11 +299,13 @@ async def test_after_call_sees_progress_before_the_model_does(make_agent, verdic
     )
 
 
-async def test_wait_stays_behind_a_call_that_holds_back_the_background_one(make_agent):
-    build, pay = Build(), tool(lambda: "paid", name="pay", approval=True, exclusive=True)
+@pytest.mark.parametrize("options", [{}, {"exclusive": True}, {"exclusive": True, "approval": True}])
+async def test_wait_stays_behind_a_call_that_holds_back_the_background_one(make_agent, options):
+    build, pay = Build(**options), tool(lambda: "paid", name="pay", approval=True, exclusive=True)
     with FakeAPI([[call("pay"), call("build"), call("wait")], "Built."]) as api:
         agent = make_agent(api, tools=[pay, build.tool])
         run = await agent.run("Go")
         build.go.set()
-        run = await agent.resume(run, decisions={run.pending[0].id: Approve()})
+        while run.pending:
+            run = await agent.resume(run, decisions={run.pending[0].id: Approve()})
     assert [each.content for each in run.calls] == ["paid", "built", "A result is ready."]

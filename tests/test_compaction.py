@@ -359,9 +359,12 @@ async def test_the_runs_own_prompt_is_never_cut_though_it_lost_a_marker(make_age
         await make_agent(api, system=[marked | {"text": "Read."}]).run(prompt)
 
 
-async def test_the_runs_own_prompt_is_never_cut_though_part_of_it_is_said_again(make_agent):
+@pytest.mark.parametrize("found", [False, True])
+async def test_the_runs_own_prompt_is_never_cut_though_part_of_it_is_said_again(make_agent, found):
+    long = {"type": "text", "text": "word " * 5000}
+    result = {"type": "search_result", "source": "Be brief.", "title": "Words", "content": [long]}
     with FakeAPI(model([]), context_window=2000) as api, pytest.raises(APIError, match="too long"):
-        async with make_agent(api).stream(["Be brief.", "word " * 5000]) as stream:
+        async with make_agent(api).stream([result] if found else ["Be brief.", long]) as stream:
             stream.say("Be brief.")
             async for _ in stream:
                 pass

@@ -285,6 +285,8 @@ async def test_forgetting_deps_does_not_use_up_an_inner_approval(team, path):
         run = await agent.run("Help", deps=(done := []))
         with pytest.raises(UsageError, match="deps="):
             await agent.resume(run.id, decisions={run.pending[0].id: Approve()})
+        with pytest.raises(UsageError, match="deps="):
+            await agent.with_options(approver=lambda call: True).resume(run.id)
         assert Journal(path).load(run.id).pending == run.pending
         run = await agent.resume(run.id, decisions={run.pending[0].id: Deny("No.")}, deps=done)
     assert (run.status, done) == ("done", [])

@@ -650,6 +650,8 @@ async def test_a_stored_decision_is_not_lost_when_the_tool_changes(fleet):
         await remote.decide(run.id, {run.pending[0].id: Approve({"cents": 100, "note": "In part."})})
         with pytest.raises(UsageError, match="edited input"):
             await older.resume(run.id, decisions={run.pending[0].id: Approve()})
+        with pytest.raises(UsageError, match="edited input"):
+            await older.with_options(approver=lambda call: True).resume(run.id)
 
         run = await older.run("Go")
         again = await fleet.agent.resume(run.id, decisions={run.pending[0].id: Approve()})

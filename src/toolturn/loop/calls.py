@@ -12,11 +12,11 @@ from ..tools.executing import after
 from ..tools.job import Job
 from ..tools.results.media import Media
 from ..tools.runner import Runner
-from ..tools.tool import Tool
+from ..tools.tool import Tool, Tools
 from ..tools.vetting import Hold
 from ..wire.json import JSON
 from .background import declares_wait, wait_tool
-from .decisions import inner_plan, repeatable
+from .decisions import inner_plan, inner_tools, repeatable
 from .events import ProgressEvent, ResultEvent
 from .facts import CallFinished, CallHeld, CallStarted, Decided, Fact, Progressed
 from .state import State, in_background
@@ -117,7 +117,7 @@ class Calls(Runner):
         call, tool = job.call, job.tool
         assert tool
         try:
-            self.check_deps(tool)
+            self._check_deps(tool)
         except UsageError as error:
             self.driver.failure = error
             raise
@@ -129,7 +129,15 @@ class Calls(Runner):
         if background:
             self.driver.wake()
 
-    def check_deps(self, tool: Tool[..., Any]) -> None:
+    def check_open(self, tools: Tools, state: State) -> None:
+        """Before a decision is stored, so that it is not used up on a call that cannot start."""
+        for call in map(state.calls.__getitem__, state.open):
+            if call.status == "new" and (tool := tools.get(call.tool_name)):
+                self._check_deps(tool)
+                if child := state.children.get(call.id):
+                    self.check_open(inner_tools(tool, child, self.driver.log.added), child)
+
+    def _check_deps(self, tool: Tool[..., Any]) -> None:
         """`deps` are not stored, so a resume can lack them. The runtime's own tools only pass them on."""
         log, ours = self.driver.log, (tool.__module__ or "").startswith("toolturn.")
         if self.deps is None and tool.takes_context and log.start.has_deps and not ours:

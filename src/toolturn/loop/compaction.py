@@ -113,7 +113,7 @@ def _asked_at(state: State) -> int:
     """Where this run's prompt stands, whose other fields may have been mended. 0 if it has been summarised."""
 
     def gist(blocks: list[JSON]) -> set[str]:
-        return {digest(said) for block in blocks if (said := block.get("text") or block.get("source"))}
+        return {digest(said) for b in blocks if (said := b.get("text") or b.get("content") or b.get("source"))}
 
     prompt = gist(as_blocks(state.start.prompt))
     shared = [len(prompt & gist(blocks_of(each))) if each["role"] == "user" else 0 for each in state.messages]

@@ -23,7 +23,7 @@ from .facts import Ending, Fact, Nested, Stopped
 from .log import Log
 from .plan import Plan
 from .run import Run
-from .state import State, apply, due, held_up, pending
+from .state import State, apply, due, held_up, pending, replay
 
 CANCELLED = Ending("cancelled")
 
@@ -120,6 +120,8 @@ class Driver:
                 except ToolturnError as error:
                     self.notice(str(error))
                 else:
+                    if fact and self.calls.deps is None and self.log.start.has_deps:
+                        self.calls.check_open(self.calls.tools, replay([fact], self.state))
                     decided |= self.decided(fact)
         return decided
 

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 from ..errors import DefinitionError, RunBusy, UsageError
 from ..limits import Limits, checked
 from ..threads import in_thread
-from ..tools.call import Approve, Decision, Deny
-from ..tools.tool import Tools
+from ..tools.call import Answer, Approve, Decision, Deny
 from ..wire.content import has_background_calls
 from ..wire.json import decode, without
 from . import choice
 from .background import declares_wait, wait_tool
 from .budget import check_price
-from .decisions import check_fit, decide, inner_tools, resumed
+from .decisions import check_fit, decide, resumed
 from .driver import Driver
 from .facts import Fact, Started
 from .log import Log
@@ -161,22 +160,15 @@ def _reopening_facts(driver: Driver, earlier: Mapping[str, Decision], decisions:
         try:
             take(id, order)
         except (DefinitionError, UsageError):  # This agent's tools are not those that it was given for.
-            if Approve() in rivals:  # That would run the input which the order replaced.
-                raise
+            edits = isinstance(order, Approve) and order.input is not None
+            if edits and not any(isinstance(each, Answer) for each in rivals):
+                raise  # Or another approval could run the input that it replaced.
     for id, decision in decisions.items():
         take(id, decision)
-    _check_deps(driver, tools, state)
+    driver.calls.check_open(tools, state)
     if not decisions:
         for call in map(state.calls.__getitem__, state.open):
             if call.status == "waiting":
                 check_fit(tools, call)
         check_agent(driver, "Resume it with its own.")
     return facts
-
-
-def _check_deps(driver: Driver, tools: Tools, state: State) -> None:
-    for call in map(state.calls.__getitem__, state.open):
-        if call.status == "new" and (tool := tools.get(call.tool_name)):
-            driver.calls.check_deps(tool)
-            if child := state.children.get(call.id):
-                _check_deps(driver, inner_tools(tool, child, driver.log.added), child)

@@ -33,6 +33,8 @@ class Job:
     awaited: bool = False
     """An async tool is running, and has not returned."""
     has_slot: bool = False
+    begun: bool = False
+    """Nothing holds it back any more."""
     settled: bool = False
     result: Result | None = None
     """None for a settled job that waits, for a decision or behind one that does."""
@@ -40,10 +42,15 @@ class Job:
     """Its reply was discarded."""
     event: asyncio.Event | None = None
 
-    async def wait(self) -> None:
-        if not self.settled:
+    async def wait(self, *, or_begun: bool = False) -> None:
+        while not (self.settled or (or_begun and self.begun)):
             self.event = self.event or asyncio.Event()
             await self.event.wait()
+
+    def wake(self) -> None:
+        if self.event:
+            self.event.set()
+            self.event = None
 
     def stopped(self, why: str) -> Result:
         """The truth about a call that ends without a result of its own."""

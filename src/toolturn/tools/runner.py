@@ -70,11 +70,9 @@ class Runner:
         """Submit every call of a reply, in order. One that waits or has finished only keeps its place."""
         job = Job(call, self.tools.get(call.tool_name), f"{self.key}-{call.id}")
         after = self._barrier
-        if _waits(job):  # It has its own ways to stop waiting for a background call.
-            after = [each for each in after if not (each.tool and each.tool.background)]
-        elif job.tool and job.tool.exclusive:
+        if job.tool and job.tool.exclusive:
             after, self._barrier, self._since = after + self._since, [job], []
-        else:
+        elif not _waits(job):
             self._since.append(job)
         if call.status == "new":
             self.jobs.add(job)
@@ -133,8 +131,9 @@ class Runner:
             if job.task is None:  # An eager task: whoever submitted the job has not got it yet.
                 await asyncio.sleep(0)
             for earlier in after:
-                await earlier.wait()
-                if earlier.result is None and not earlier.void:
+                # Once a background call has begun, `wait` has its own ways to stop waiting for it.
+                await earlier.wait(or_begun=_waits(job) and bool(earlier.tool and earlier.tool.background))
+                if earlier.settled and earlier.result is None and not earlier.void:
                     return
             if not _waits(job):
                 await self._slots.acquire()
@@ -186,6 +185,8 @@ class Runner:
             return job.stopped("cancelled")
         if call.tool_name not in self.tools:
             return not_run(call, f"{call.tool_name} is no longer available.")
+        job.begun = True
+        job.wake()
         return await execute(self, job, tool, arguments)
 
     async def _still_stuck(self) -> str | None:
@@ -223,8 +224,7 @@ class Runner:
             job.timer.cancel()
         if job.has_slot:
             self._slots.release()
-        if job.event:
-            job.event.set()
+        job.wake()
         if job.void:
             return
         if isinstance(outcome, Result):
