@@ -105,6 +105,9 @@ def test_columns_with_no_name_or_the_same_one_are_kept(run_map):
         ("in.csv", 'prompt\n"Hello" in French?\n', "line 2: a quoted cell"),
         ("in.csv", "id,prompt\n1,a\nid,prompt\n", "line 3: it looks like a second header"),
         ("in.csv", "Prompt\n\nid,prompt\n1,a\n", "lines 1 and 3 could each be the header"),
+        ("in.txt", "id\tPrompt\r\n1\ta\r\n", "line 1 looks like a table's header"),
+        ("in.txt", "Questions for May\n\nprompt\na\n", "line 3 looks like a table's header"),
+        ("in.csv", "Prompt,,\n,,\nid,prompt,note\n1,a,b\n", "lines 1 and 3 could each be the header"),
         ("in.csv", "text,kind\na,prompt\nb,reply\n", "line 1 is no title"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("in.csv", "id,question\n1,a\n", "'id,question'; add a header, or give --column"),
@@ -242,19 +245,6 @@ def test_a_job_that_is_stopped_loses_nothing(run_map, api, number, code):
     assert sorted(answers()) == answered(*"abc")[::2]
     assert (run_map("a\nb\nc").code, answers(), len(api.requests)) == (0, answered(*"abc"), 1)
     assert not [name for name in os.listdir() if name.startswith(".out")]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "cause"),
-    [
-        ("in.txt", "id\tPrompt\r\n1\ta\r\n", "line 1 looks like a table's header"),
-        ("in.txt", "Questions for May\n\nprompt\na\n", "line 3 looks like a table's header"),
-        ("in.csv", "Prompt,,\n,,\nid,prompt,note\n1,a,b\n", "lines 1 and 3 could each be the header"),
-    ],
-)
-def test_a_header_is_never_taken_for_a_prompt(run_map, api, name, text, cause):
-    ran = run_map(text, name=name)
-    assert (ran.code, cause in ran.err, api.requests) == (2, True, [])
 
 
 @posix

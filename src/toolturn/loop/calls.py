@@ -135,7 +135,7 @@ class Calls(Runner):
             if call.status == "new" and (tool := tools.get(call.tool_name)):
                 self._check_deps(tool)
                 if child := state.children.get(call.id):
-                    self.check_open(inner_tools(tool, child, self.driver.log.added), child)
+                    self.check_open(inner_tools(inner_plan(tool), child, self.driver.log.added), child)
 
     def _check_deps(self, tool: Tool[..., Any]) -> None:
         """`deps` are not stored, so a resume can lack them. The runtime's own tools only pass them on."""

@@ -16,8 +16,7 @@ def inner_plan(tool: Tool[..., Any]) -> Any:
     return getattr(tool._function, "_toolturn_plan", None)
 
 
-def inner_tools(tool: Tool[..., Any], child: State, added: Mapping[str, Tools] | None) -> Tools:
-    plan = inner_plan(tool)
+def inner_tools(plan: Any, child: State, added: Mapping[str, Tools] | None) -> Tools:
     return {**(plan.tools if plan else {}), **(added or {}).get(child.start.key, {})}
 
 
@@ -56,8 +55,8 @@ def decide(
     if inner:
         if call.finished:
             return None
-        child = state.children[own]
-        fact = decide(inner_tools(_tool_for(tools, call), child, added), child, inner, decision, encode, added)
+        plan, child = inner_plan(_tool_for(tools, call)), state.children[own]
+        fact = decide(inner_tools(plan, child, added), child, inner, decision, encode, added)
         return fact and Nested(own, fact)
     match decision:
         case Approve() if call.reason == "approval" and (asked or "1") == str(call.asked):

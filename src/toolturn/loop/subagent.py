@@ -9,7 +9,7 @@ from ..tools.job import Suspended
 from ..tools.tool import Tool
 from ..wire.json import JSON
 from .conversation import answer
-from .decisions import resumed
+from .decisions import inner_tools, resumed
 from .driver import Driver
 from .facts import Nested
 from .opening import begin, started
@@ -43,7 +43,7 @@ class Delegate:
         if parent is None:
             return await self._alone(input["prompt"], ctx.deps)
         known = parent.state.children.get(ctx.call_id)
-        tools = self.plan.tools | parent.log.added.get(known.start.key, {}) if known else {}
+        tools = inner_tools(self.plan, known, parent.log.added) if known else {}
         opening = resumed(tools, known) if known else started(self.plan, input["prompt"], None, None)
         parent.record(Nested(ctx.call_id, opening))
         state = parent.state.children[ctx.call_id]

@@ -3,14 +3,13 @@
 Only `tool_use` lets calls run. Whatever enters the history is legal, and every recovery is bounded by `PATIENCE`.
 """
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
 from ..logger import logger
-from ..wire.blocks import CALL_ID, may_be_echoed
+from ..wire.blocks import CALL_ID, ILLEGAL_IN_ID, may_be_echoed
 from ..wire.content import THINKING, declined, is_server_call, open_server_calls
 from ..wire.json import JSON
 from ..wire.stream import Reply
@@ -35,13 +34,12 @@ PATIENCE: dict[str, tuple[int, Ending]] = {
     "pause": (20, Ending("limit", "pause_turn")),
 }
 
-_ILLEGAL_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 _CUT = "the reply was cut off at max_tokens. Make smaller calls, or fewer at once."
 
 
 def call_id(tool_use_id: str, earlier: Collection[str], siblings: Collection[str]) -> str:
     """An id that is legal and the run's own. The API promises that only within one reply, and other servers never."""
-    id = stem = _ILLEGAL_IN_ID.sub("_", tool_use_id) or "toolu"
+    id = stem = ILLEGAL_IN_ID.sub("_", tool_use_id) or "toolu"
     count = len(earlier) + len(siblings)
     while id in earlier or id in siblings:
         count += 1

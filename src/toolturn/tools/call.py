@@ -93,6 +93,10 @@ class Result(NamedTuple):
     """For logs and stream listeners. It is neither sent nor stored."""
 
 
+def failure_text(error: Exception) -> str:
+    return str(error).strip() or "The tool failed."
+
+
 def not_run(call: Call, why: str, outcome: Outcome = "not_run") -> Result:
     """The truth about a call that is not being run now, which an earlier attempt may have been."""
     if call.attempt:

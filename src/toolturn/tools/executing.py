@@ -14,7 +14,7 @@ from ..errors import ToolError
 from ..logger import logger
 from ..threads import in_thread
 from ..wire.json import plain
-from .call import Call, Deny, Result
+from .call import Call, Deny, Result, failure_text
 from .job import Interrupted, Job
 from .tool import Tool
 from .vetting import callback
@@ -30,6 +30,7 @@ async def execute(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: d
     error: BaseException | None = None
     job.context = runner.context(job) if tool.takes_context else None
     job.started, job.in_thread = time.time(), not tool.is_async
+    job.wake()
     try:
         if job.in_thread:
             value = await in_thread(_invoke, runner, job, tool, arguments)
@@ -53,7 +54,7 @@ async def execute(runner: "Runner", job: Job, tool: Tool[..., Any], arguments: d
         value, refusal = await after(runner.hooks.after_call, call, value)
         error = refusal or error
     if isinstance(value, ToolError):
-        return Result("error", str(value).strip() or "The tool failed.", None, error)
+        return Result("error", failure_text(value), None, error)
     return runner.encode(call, value) if _is_small(value) else await in_thread(runner.encode, call, value)
 
 

@@ -33,8 +33,6 @@ class Job:
     awaited: bool = False
     """An async tool is running, and has not returned."""
     has_slot: bool = False
-    begun: bool = False
-    """Nothing holds it back any more."""
     settled: bool = False
     result: Result | None = None
     """None for a settled job that waits, for a decision or behind one that does."""
@@ -42,8 +40,8 @@ class Job:
     """Its reply was discarded."""
     event: asyncio.Event | None = None
 
-    async def wait(self, *, or_begun: bool = False) -> None:
-        while not (self.settled or (or_begun and self.begun)):
+    async def wait(self, *, or_started: bool = False) -> None:
+        while not (self.settled or (or_started and self.started is not None)):
             self.event = self.event or asyncio.Event()
             await self.event.wait()
 

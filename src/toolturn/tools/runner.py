@@ -18,7 +18,7 @@ from ..errors import ToolError, ToolturnError
 from ..limits import Limits
 from ..logger import logger
 from ..wire.json import JSON
-from .call import Call, Hooks, Outcome, Result, not_run
+from .call import Call, Hooks, Outcome, Result, failure_text, not_run
 from .context import Context
 from .executing import execute
 from .job import Job, Memory, Suspended
@@ -86,7 +86,7 @@ class Runner:
 
     def encode(self, call: Call, value: Any, outcome: Outcome = "ok", error: BaseException | None = None) -> Result:
         if isinstance(value, ToolError):  # As an `Answer` can be.
-            value, outcome = str(value).strip() or "The tool failed.", "error"
+            value, outcome = failure_text(value), "error"
         content, whole = to_content(
             value,
             chars=max(self.limits.result_chars, 0 if call.caller == "direct" else CODE_CHARS),
@@ -131,8 +131,8 @@ class Runner:
             if job.task is None:  # An eager task: whoever submitted the job has not got it yet.
                 await asyncio.sleep(0)
             for earlier in after:
-                # Once a background call has begun, `wait` has its own ways to stop waiting for it.
-                await earlier.wait(or_begun=_waits(job) and bool(earlier.tool and earlier.tool.background))
+                # Once a background call has started, `wait` has its own ways to stop waiting for it.
+                await earlier.wait(or_started=_waits(job) and bool(earlier.tool and earlier.tool.background))
                 if earlier.settled and earlier.result is None and not earlier.void:
                     return
             if not _waits(job):
@@ -185,8 +185,6 @@ class Runner:
             return job.stopped("cancelled")
         if call.tool_name not in self.tools:
             return not_run(call, f"{call.tool_name} is no longer available.")
-        job.begun = True
-        job.wake()
         return await execute(self, job, tool, arguments)
 
     async def _still_stuck(self) -> str | None:

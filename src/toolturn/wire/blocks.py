@@ -12,6 +12,7 @@ from .content import THINKING, TOOL_CHANGES, is_empty, is_error, is_server_resul
 from .json import JSON
 
 CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
+ILLEGAL_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 MESSAGE_FIELDS = {
     "user": ("role", "content"),

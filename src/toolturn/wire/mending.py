@@ -1,6 +1,5 @@
 """Mends one message by itself, for `repair`. What could only be mended by guessing is refused with its place."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -8,7 +7,17 @@ from typing import Any, NoReturn
 from zlib import crc32
 
 from ..errors import UsageError
-from .blocks import CALL_ID, MESSAGE_FIELDS, SOLITARY, Problem, check_block, check_envelope, check_form, is_setting
+from .blocks import (
+    CALL_ID,
+    ILLEGAL_IN_ID,
+    MESSAGE_FIELDS,
+    SOLITARY,
+    Problem,
+    check_block,
+    check_envelope,
+    check_form,
+    is_setting,
+)
 from .content import THINKING, blocks_of, declined, is_blank, is_empty, is_error, text_block
 from .json import JSON, encode
 
@@ -88,7 +97,7 @@ def _mend_block(block: Any, path: str, place: str) -> list[JSON]:
 
 
 def _legal_id(id: str) -> str:
-    return id if CALL_ID.fullmatch(id) else f"{re.sub('[^a-zA-Z0-9_-]', '_', id)}_{crc32(id.encode()):08x}"
+    return id if CALL_ID.fullmatch(id) else f"{ILLEGAL_IN_ID.sub('_', id)}_{crc32(id.encode()):08x}"
 
 
 def _mend_result(result: JSON, path: str) -> list[JSON]:
